@@ -1,0 +1,8 @@
+"""`raylm prepare`, as an entry point for `ray job submit`."""
+
+import sys
+
+from raylm.cli import main
+
+if __name__ == "__main__":
+    main(["prepare", *sys.argv[1:]])

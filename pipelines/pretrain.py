@@ -1,0 +1,8 @@
+"""`raylm pretrain`, as an entry point for `ray job submit`."""
+
+import sys
+
+from raylm.cli import main
+
+if __name__ == "__main__":
+    main(["pretrain", *sys.argv[1:]])

@@ -1,0 +1,46 @@
+"""Pretrain language models on Ray. What this module exports is the public interface; nothing else is."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raylm.api import load, plan, prepare, pretrain, stop
+    from raylm.config import Config
+    from raylm.data.dataset import Dataset
+    from raylm.errors import Diverged, RaylmError, Stopped, StorageError, UserError
+    from raylm.models.family import Batch, Cache, Family, Group, Outcome
+    from raylm.models.settings import Sampling
+    from raylm.planning import Plan
+    from raylm.results.model import Model
+    from raylm.training.run import Run
+    from raylm.vocabulary import Vocabulary
+
+# Each is imported when first used, so that the command line does not wait for torch.
+_HOMES = {
+    "raylm.api": ["load", "plan", "prepare", "pretrain", "stop"],
+    "raylm.config": ["Config"],
+    "raylm.data.dataset": ["Dataset"],
+    "raylm.errors": ["Diverged", "RaylmError", "Stopped", "StorageError", "UserError"],
+    "raylm.models.family": ["Batch", "Cache", "Family", "Group", "Outcome"],
+    "raylm.models.settings": ["Sampling"],
+    "raylm.planning": ["Plan"],
+    "raylm.results.model": ["Model"],
+    "raylm.training.run": ["Run"],
+    "raylm.vocabulary": ["Vocabulary"],
+}
+__all__ = [
+    "Batch", "Cache", "Config", "Dataset", "Diverged", "Family", "Group", "Model", "Outcome", "Plan", "RaylmError",
+    "Run", "Sampling", "Stopped", "StorageError", "UserError", "Vocabulary",
+    "load", "plan", "prepare", "pretrain", "stop",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'raylm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

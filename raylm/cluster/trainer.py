@@ -1,0 +1,110 @@
+"""One group of Ray Train workers, each of which runs the loop."""
+
+import re
+import time
+import traceback
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import ray
+import ray.train
+import torch.distributed as dist
+from ray.train import Checkpoint, CheckpointUploadMode, FailureConfig, RunConfig, ScalingConfig
+from ray.train.backend import Backend
+from ray.train.torch import TorchConfig, TorchTrainer, get_device
+
+from raylm.cluster.crew import Crew
+from raylm.cluster.mailbox import Arrived, Ended, Failed
+from raylm.errors import RaylmError
+from raylm.storage import Place
+from raylm.training.events import Event, Hooks, Stepped
+from raylm.training.run import Job
+
+PROGRESS_SECONDS = 0.5
+# What a worker sees when another dies or a machine fails. A restart can mend that, and nothing else.
+_TRANSIENT = re.compile(r"gloo/transport|Connection (closed|reset)|NCCL|ECC error|unspecified launch failure")
+
+
+class _NoRendezvous(Backend):
+    share_cuda_visible_devices = True
+
+
+@dataclass
+class _MeetingInAFile(TorchConfig):
+    """Torch's rendezvous server listens on every address. On a private cluster, the workers meet in a file instead."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _NoRendezvous
+
+
+def trainer_for(job: Job, crew: Crew, workers: int, mailbox: Any, meeting: str | None) -> TorchTrainer:
+    # Ray's own list of checkpoints is not the truth, and a torn or stale one would keep it from starting.
+    (job.run.place / "checkpoint_manager_snapshot.json").remove()
+    cluster = job.config.cluster.model_copy(update={"threads": crew.threads})
+    job = replace(job, config=job.config.model_copy(update={"cluster": cluster}))
+    return TorchTrainer(
+        partial(_work, job, mailbox, meeting),
+        torch_config=_MeetingInAFile() if meeting else TorchConfig(),
+        scaling_config=ScalingConfig(num_workers=workers, use_gpu=crew.on_gpus, resources_per_worker=crew.resources),
+        run_config=RunConfig(
+            name=job.run.place.name,
+            storage_path=job.run.place.parent.path,
+            storage_filesystem=job.run.place.filesystem,
+            # Ray would retry bugs too, and never forget a failure. The supervisor decides instead.
+            failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
+        ),
+    )
+
+
+def _work(job: Job, mailbox: Any, meeting: str | None) -> None:
+    from raylm.training import loop
+    from raylm.training.team import Team
+
+    context = ray.train.get_context()
+    team = Team(get_device(), context.get_world_rank(), context.get_world_size())
+    mailbox.post.remote(Arrived(ray.get_runtime_context().get_node_id()))
+    stop = mailbox.wait_for_stop.remote().future()
+    told = 0.0
+
+    def tell(event: Event) -> None:
+        nonlocal told
+        if isinstance(event, Stepped):
+            if time.monotonic() - told < PROGRESS_SECONDS:
+                return
+            told = time.monotonic()
+        mailbox.post.remote(event)
+
+    try:
+        if meeting and team.size > 1:
+            backend = "nccl" if team.device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, f"file://{meeting}", rank=team.rank, world_size=team.size)
+        finished = loop.train(job, team, Hooks(tell, stop.done, _report_checkpoint))
+    except Exception as error:
+        if isinstance(error, RaylmError):
+            ray.get(mailbox.post.remote(Failed(error)))
+        elif not is_transient(error):
+            bug = RaylmError(
+                f"Worker {team.rank} failed in a way that a restart would repeat.\n{traceback.format_exc()}"
+            )
+            ray.get(mailbox.post.remote(Failed(bug)))
+        raise
+    if team.is_leader:
+        ray.get(mailbox.post.remote(Ended(finished)))
+
+
+def is_transient(error: Exception) -> bool:
+    if isinstance(error, dist.DistError | ray.exceptions.RayError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_TRANSIENT.search(str(error)))
+
+
+def _report_checkpoint(place: Place, step: int) -> None:
+    is_leader = ray.train.get_context().get_world_rank() == 0
+    ray.train.report(
+        {"step": step},
+        Checkpoint(place.path, place.filesystem) if is_leader else None,
+        checkpoint_upload_mode=CheckpointUploadMode.NO_UPLOAD,
+        delete_local_checkpoint_after_upload=False,
+    )

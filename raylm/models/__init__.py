@@ -1,0 +1,1 @@
+"""The family contract and the families. They know nothing of files or of Ray."""

@@ -1,0 +1,71 @@
+"""Scoring held-out rows and writing samples. Neither changes anything that training depends on."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from raylm.data.feed import Feed
+from raylm.data.rows import Rows
+from raylm.data.tokenizer import Tokenizer
+from raylm.models.family import Family, Sums
+from raylm.training import hardware
+from raylm.training.team import Team, add_into
+
+SAMPLE_TOKENS = 40
+SAMPLE_TEMPERATURE = 0.9
+
+
+@contextmanager
+def inference(model: Family, precision: str) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad(), hardware.autocast(model.device, precision):
+            yield
+    finally:
+        model.train(was_training)
+
+
+def evaluate(
+    model: Family, feed: Feed, split: str, team: Team, precision: str, most_rows: int | None = None
+) -> dict[str, float]:
+    """The family's metrics on a split, and for a mixture each source's loss. Empty if there is no such split."""
+    train = feed.config.train
+    size = train.micro_batch_size or -(-train.batch_size // team.size)
+    counts = torch.from_numpy(feed.unigram_counts).to(team.device, torch.float64) + 1
+    unigram = (counts / counts.sum()).log()
+    total: Sums = {}
+    by_source = {}
+    with inference(model, precision):
+        for source, rows in feed.held_out(split).items():
+            sums = team.add_up(_sums(model, rows, unigram, team, size, most_rows))
+            by_source[f"{source}/loss"] = model.evaluation_metrics(sums)["loss"]
+            add_into(total, sums)
+    if not total:
+        return {}
+    metrics = model.evaluation_metrics(total)
+    stored = feed.dataset.totals(split)
+    if model.is_causal and stored["bytes"]:
+        metrics["bits_per_byte"] = metrics["loss"] / math.log(2) * stored["tokens"] / stored["bytes"]
+    return metrics | (by_source if feed.sources != [""] else {})
+
+
+def _sums(model: Family, rows: Rows, unigram: torch.Tensor, team: Team, size: int, most_rows: int | None) -> Sums:
+    count = min(len(rows), most_rows or len(rows))
+    sums: Sums = {}
+    shares = team.deal(count, size)
+    for share in shares or [slice(0, 1)]:  # A worker without rows still needs sums of the right shape.
+        numbers = [index * len(rows) // count for index in range(share.start, share.stop)]
+        add_into(sums, model.evaluate([rows[number] for number in numbers], numbers, unigram))
+    return sums if shares else {key: torch.zeros_like(value) for key, value in sums.items()}
+
+
+def sample(model: Family, tokenizer: Tokenizer, prompt: str, precision: str) -> str:
+    """The prompt and its continuation. Words mean nothing to a model of ready ids, which starts from none."""
+    ids = tokenizer.encode_plainly(prompt).tolist() if tokenizer.vocabulary.is_text else []
+    ids = [id for id in ids if id != tokenizer.vocabulary.unknown_id]
+    sampling = model.sampling.model_copy(update={"max_tokens": SAMPLE_TOKENS, "temperature": SAMPLE_TEMPERATURE})
+    with inference(model, precision):
+        return tokenizer.decode(ids + model.generate(ids, sampling))

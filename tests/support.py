@@ -1,0 +1,244 @@
+"""Small corpora, tiny settings, and runs on several processes without Ray."""
+
+import hashlib
+import itertools
+import json
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import pytest
+
+from raylm import recipe
+from raylm.config import Config
+from raylm.errors import UserError
+from raylm.jobs import Draft
+from raylm.section import nest
+from raylm.training.events import Hooks, Stepped
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+MODELS = {
+    "gpt": {"style": "llama", "width": 32, "layers": 2, "heads": 4, "kv_heads": 2, "mlp_width": 48, "dropout": 0.1},
+    "moe": {
+        "width": 32, "layers": 2, "dense_layers": 1, "heads": 2, "mlp_width": 48, "expert_width": 16,
+        "experts": 3, "kv_rank": 12, "plain_head_size": 8, "rotary_head_size": 4, "value_head_size": 8,
+        "rotation_steps": 3,
+    },
+    "denoiser": {"width": 32, "layers": 2, "heads": 4},
+    "rwkv7": {"width": 32, "layers": 2, "head_size": 16},
+    "srcn": {"columns": 6, "neurons": 16, "partners": 3, "width": 16, "mlp_width": 48, "window": 8, "substeps": 3},
+}
+FAMILIES = list(MODELS)
+
+
+def shared(path):
+    if not (SHARED / path).exists():
+        pytest.skip(f"needs {path} from the folder of real corpora beside the checkout")
+    return SHARED / path
+
+
+@contextmanager
+def needing_the_hub():
+    try:
+        yield
+    except UserError as error:
+        if "hub did not give it" not in str(error):
+            raise
+        pytest.skip("needs the Hugging Face hub")
+
+
+def sentences(count, seed=0):
+    """Documents of very unequal length, with regularities that a tiny model learns in seconds."""
+    draw = random.Random(seed)
+    who, does = ["the cat", "a dog", "my bird", "that fox"], ["sees", "chases", "likes", "follows"]
+
+    def sentence():
+        return f"{draw.choice(who)} {draw.choice(does)} {draw.choice(who)}."
+
+    return [f"{number} " + " ".join(sentence() for _ in range(draw.choice([1, 1, 2, 5]))) for number in range(count)]
+
+
+def write_jsonl(path, documents, field="text"):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    lines = (json.dumps({field: text}, ensure_ascii=False) + "\n" for text in documents)
+    Path(path).write_text("".join(lines), encoding="utf-8")
+    return str(path)
+
+
+def weights(folder):
+    from safetensors.torch import load
+
+    from raylm.storage import Place
+
+    return load((Place.of(folder) / "model.safetensors").read())
+
+
+def assert_same_weights(one, other, tolerance=0.0):
+    import torch
+
+    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=tolerance)
+
+
+def results(run):
+    """A run's records without what depends on a clock."""
+    return [{key: value for key, value in record.items() if not key.startswith("perf/")} for record in run.metrics]
+
+
+def column(run, key="train/loss"):
+    return [record[key] for record in run.metrics if key in record]
+
+
+def wait_until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return found
+
+
+def work(job, rank=0, size=1, meeting=None, stop_at=None):
+    """One worker's part of a run. Returns a hash of its replica, and what it told."""
+    import torch.distributed as dist
+
+    from raylm.training import hardware, learner, loop
+    from raylm.training.team import Team
+
+    events, learners = [], []
+    build = learner.Learner.__init__
+
+    def remember(self, *arguments):
+        learners.append(self)
+        build(self, *arguments)
+
+    def should_stop():  # It is asked before the step is told of.
+        done = [event.step for event in events if isinstance(event, Stepped)] or [e.step for e in events[-1:]]
+        return stop_at is not None and bool(done) and done[-1] + 1 >= stop_at
+
+    if size > 1:
+        dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=size)
+    try:
+        with patch.object(learner.Learner, "__init__", remember):
+            team = Team(hardware.local_device(job.config.cluster.device), rank, size)
+            loop.train(job, team, Hooks(events.append, should_stop))
+    finally:
+        if size > 1:
+            dist.destroy_process_group()
+    tensors = [*learners[0].model.state_dict().values(), *learners[0].state.values()]
+    return hashlib.sha256(b"".join(tensor.cpu().numpy().tobytes() for tensor in tensors)).hexdigest(), events
+
+
+class Workshop:
+    """One corpus, cache and pool of processes for a whole test session."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.corpus = write_jsonl(folder / "corpus.jsonl", sentences(120))
+        self.numbers = itertools.count()
+        self.pool = None
+        self.finished = {}
+        self.events = []
+
+    def settings(self, family="gpt", changes=None):
+        """Twelve steps of seven rows, which no team of two or three divides."""
+        values = {
+            "model": {"family": family, **MODELS.get(family, {})},
+            "data": {"path": self.corpus, "tokenizer": "char", "seq_len": 24, "validation_fraction": 0.1},
+            "train": {"steps": 12, "batch_size": 7, "micro_batch_size": 2, "log_every": 1, "eval_every": 4},
+            "optim": {"lr": 0.003, "warmup": 2},
+            "cluster": {"workers": 0},
+            "data.cache_dir": str(self.folder / "cache"),
+            "train.sample_every": 0,
+            "run.dir": str(self.folder / f"run-{next(self.numbers)}"),
+        }
+        return recipe.parse([values, changes or {}])
+
+    def config(self, family="gpt", changes=None):
+        return recipe.anchored(Config.checked(nest(self.settings(family, changes))))
+
+    def recipe_file(self, family="gpt", changes=None, name="recipe.yaml"):
+        Path(name).write_text(self.config(family, changes).to_yaml())
+        return str(Path(name).absolute())
+
+    def job(self, family="gpt", changes=None):
+        draft = Draft.of(self.config(family, changes))
+        return draft.job("test", draft.prepare(map))
+
+    def train(self, family="gpt", changes=None, workers=1, stop_at=None, run=None):
+        """Train, or go on with `run`, under real DDP over gloo. The replicas must end up equal."""
+        job = self.job(family, (changes or {}) | ({"run.dir": run.path} if run else {}))
+        job.run.open(job)
+        if workers == 1:
+            _, self.events = work(job, stop_at=stop_at)
+            return job.run
+        self.pool = self.pool or ProcessPoolExecutor(4, multiprocessing.get_context("spawn"))
+        meeting = self.folder / f"meeting-{next(self.numbers)}"
+        futures = [self.pool.submit(work, job, rank, workers, meeting, stop_at) for rank in range(workers)]
+        replicas, events = zip(*(future.result(timeout=300) for future in futures), strict=True)
+        assert len(set(replicas)) == 1
+        self.events = events[0]
+        return job.run
+
+    def trained(self, family="gpt", changes=None, workers=1):
+        """A finished run that tests share, and so must not change."""
+        key = json.dumps([family, changes, workers], sort_keys=True)
+        if key not in self.finished:
+            self.finished[key] = self.train(family, changes, workers)
+        return self.finished[key]
+
+    def close(self):
+        if self.pool:
+            self.pool.shutdown(cancel_futures=True)
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def run_cli(capsys, *words):
+    from raylm.cli import main
+
+    capsys.readouterr()
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit) as exit:
+        main([str(word) for word in words])
+    signal.signal(signal.SIGTERM, handler)
+    return Result(exit.value.code or 0, *capsys.readouterr())
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def s3_server():
+    port = free_port()
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=os.environ)
+
+    def make_bucket():
+        with suppress(OSError):
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            return opener.open(urllib.request.Request(f"http://127.0.0.1:{port}/bucket", method="PUT"))
+
+    try:
+        wait_until(make_bucket, 90)
+        yield lambda path: f"s3://bucket/{path}?endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1"
+    finally:
+        server.kill()
+        server.wait()
