@@ -25,15 +25,24 @@ from raylm.config import Config
 from raylm.errors import UserError
 from raylm.jobs import Draft
 from raylm.section import nest
-from raylm.training.events import Hooks, Stepped
+from raylm.training.events import Hooks, Started, Stepped
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 MODELS = {
     "gpt": {"style": "llama", "width": 32, "layers": 2, "heads": 4, "kv_heads": 2, "mlp_width": 48, "dropout": 0.1},
     "moe": {
-        "width": 32, "layers": 2, "dense_layers": 1, "heads": 2, "mlp_width": 48, "expert_width": 16,
-        "experts": 3, "kv_rank": 12, "plain_head_size": 8, "rotary_head_size": 4, "value_head_size": 8,
+        "width": 32,
+        "layers": 2,
+        "dense_layers": 1,
+        "heads": 2,
+        "mlp_width": 48,
+        "expert_width": 16,
+        "experts": 3,
+        "kv_rank": 12,
+        "plain_head_size": 8,
+        "rotary_head_size": 4,
+        "value_head_size": 8,
         "rotation_steps": 3,
     },
     "denoiser": {"width": 32, "layers": 2, "heads": 4},
@@ -108,6 +117,10 @@ def wait_until(condition, seconds=240):
     return found
 
 
+# Kept, since a gloo group that DDP is the last to let go of waits for its threads while holding the GIL they need.
+_groups = []
+
+
 def work(job, rank=0, size=1, meeting=None, stop_at=None):
     """One worker's part of a run. Returns a hash of its replica, and what it told."""
     import torch.distributed as dist
@@ -123,7 +136,7 @@ def work(job, rank=0, size=1, meeting=None, stop_at=None):
         build(self, *arguments)
 
     def should_stop():  # It is asked before the step is told of.
-        done = [event.step for event in events if isinstance(event, Stepped)] or [e.step for e in events[-1:]]
+        done = [event.step for event in events if isinstance(event, Started | Stepped)]
         return stop_at is not None and bool(done) and done[-1] + 1 >= stop_at
 
     if size > 1:
@@ -134,6 +147,7 @@ def work(job, rank=0, size=1, meeting=None, stop_at=None):
             loop.train(job, team, Hooks(events.append, should_stop))
     finally:
         if size > 1:
+            _groups.append(dist.group.WORLD)
             dist.destroy_process_group()
     tensors = [*learners[0].model.state_dict().values(), *learners[0].state.values()]
     return hashlib.sha256(b"".join(tensor.cpu().numpy().tobytes() for tensor in tensors)).hexdigest(), events
@@ -242,3 +256,61 @@ def s3_server():
     finally:
         server.kill()
         server.wait()
+
+
+def random_model(family="gpt", vocab_size=50, seq_len=24, dtype=None, **changes):
+    """In evaluation mode, and with no parameter at a value (0 or 1) that could hide a mistake."""
+    import torch
+
+    from raylm.models.blueprint import Blueprint
+    from raylm.models.settings import parse_model_settings
+    from raylm.vocabulary import Vocabulary
+
+    settings = parse_model_settings({"family": family} | MODELS[family] | changes)
+    model = Blueprint(settings, Vocabulary(vocab_size, vocab_size - 1), seq_len).build()
+    draw = torch.Generator().manual_seed(1)
+    for name, tensor in model.state_dict().items():
+        tensor += torch.randn(tensor.shape, generator=draw) * (0.3 if name == "strengths" else 0.1)
+    return model.to(dtype).eval()
+
+
+def random_ids(rows, length, vocab_size=50):
+    import torch
+
+    return torch.randint(vocab_size, (rows, length), generator=torch.Generator().manual_seed(2))
+
+
+def prepared(path, mapper=map, **settings):
+    """A data set of bytes with nothing held out, unless the settings say otherwise."""
+    from raylm.data.prepare import prepare
+
+    values = {"path": path, "tokenizer": "byte", "validation_fraction": 0} | settings
+    return prepare(recipe.anchored(Config.checked({"data": values})).data, mapper)
+
+
+def stream(dataset, split="train"):
+    """A split's ids, read as another program would."""
+    import pyarrow as pa
+
+    files = sorted(Path(dataset.path, split).glob("*.arrow"))
+    return [id for file in files for row in pa.ipc.open_file(file).read_all()["tokens"].to_pylist() for id in row]
+
+
+def documents(dataset, split="train"):
+    ids, end = stream(dataset, split), dataset.vocabulary.end_id
+    ends = [-1, *(index for index, id in enumerate(ids) if id == end)]
+    assert ends[-1] == len(ids) - 1 and len(ends) - 1 == dataset.totals(split)["documents"]
+    return [dataset.tokenizer.decode(ids[start + 1 : stop]) for start, stop in itertools.pairwise(ends)]
+
+
+@contextmanager
+def small_units(size, block=None):
+    """Work units, read blocks and pieces of so few bytes that a small file has many."""
+    from raylm.data import decoding, documents, units
+
+    with (
+        patch.object(units, "UNIT_BYTES", size),
+        patch.object(decoding, "BLOCK", block or decoding.BLOCK),
+        patch.object(documents, "PIECE", block or documents.PIECE),
+    ):
+        yield

@@ -44,8 +44,11 @@ def head_loss(
 ) -> tuple[Tensor, Tensor]:
     """`head_loss_plain` in chunks."""
     dtype = product_dtype(features)
+    features, targets = features.flatten(0, -2), targets.flatten()
+    if not targets.is_cuda and not (counted := targets != IGNORED).all():  # On a GPU, the host would have to wait.
+        features, targets = features[counted], targets[counted]
     with full_precision(features):
-        return _HeadLoss.apply(features.flatten(0, -2), weight, targets.flatten(), cap, penalty, dtype)
+        return _HeadLoss.apply(features, weight, targets, cap, penalty, dtype)
 
 
 class _HeadLoss(torch.autograd.Function):

@@ -1,0 +1,20 @@
+# The defaults of OthmaneW37/DiffuThink: 13M parameters, on TinyStories.
+model: {family: denoiser}
+data:
+  tokenizer: bpe
+  vocab_size: 8189  # The model adds its three markers, which makes 8,192.
+  seq_len: 192
+  min_length: 100
+  deduplicate: true
+  validation_fraction: 0.01
+  test_fraction: 0.01
+train:
+  steps: 6000
+  batch_size: 32
+  micro_batch_size: 16
+  seed: 42
+  log_every: 25
+  eval_every: 500
+  eval_rows: 128
+  eval_at_start: true
+optim: {name: adamw, lr: 0.0006, schedule: cosine, warmup: 300}

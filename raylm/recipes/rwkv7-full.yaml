@@ -1,0 +1,5 @@
+# The main run of AGENDD/TTS-RWKV: 103M parameters, on FocalCodec tokens of LibriTTS.
+model: {family: rwkv7, width: 768, layers: 12}
+data: {tokenizer: none, field: audio_token, vocab_size: 8193, seq_len: 2048, validation_fraction: 0.005}
+train: {epochs: 4000, batch_size: 16, max_skips: 10, eval_every: 1000}
+optim: {name: adamw, lr: 0.0001, betas: [0.9, 0.999], weight_decay: 0, schedule: constant, warmup: 0, clip: 0}

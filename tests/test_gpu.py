@@ -1,0 +1,43 @@
+"""Each family on a GPU against its result on the CPU. The fast paths are compared in test_ops.py."""
+
+import pytest
+
+import raylm
+from tests.support import FAMILIES, assert_same_weights, column
+
+pytestmark = pytest.mark.gpu
+CUDA = {"cluster.device": "cuda"}
+
+
+def without_dropout(family):
+    return {"model.dropout": 0} if family == "gpt" else {}  # A GPU draws other numbers.
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_resumed_run_on_a_gpu_equals_one_on_the_cpu(workshop, family):
+    changes = without_dropout(family) | {"train.precision": "fp64", "train.sample_every": 1}
+    run = workshop.train(family, changes | CUDA, run=workshop.train(family, changes | CUDA, stop_at=5))
+    on_cpu = workshop.train(family, changes)
+    assert_same_weights(run.final, on_cpu.final, 1e-6)
+    assert run.report["val"] == pytest.approx(on_cpu.report["val"], abs=1e-6)
+    greedy = [raylm.load(run, device).generate("the", temperature=0, max_tokens=8) for device in ("cuda", "cpu")]
+    assert greedy[0] == greedy[1]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "tuning",
+    [
+        {"train.precision": "fp32"},
+        {"train.precision": "fp16"},
+        {"train.precision": "auto", "train.compile": True, "train.recompute": True},
+        {"optim.name": "muon"},
+        {"optim.name": "adamw8bit"},
+    ],
+    ids=str,
+)
+def test_the_tuned_paths_stay_near_the_cpus_losses(workshop, family, tuning):
+    changes = without_dropout(family) | {"optim.name": tuning.get("optim.name", "adamw")}
+    run, on_cpu = workshop.train(family, changes | tuning | CUDA), workshop.train(family, changes)
+    assert run.report["val"]["loss"] == pytest.approx(on_cpu.report["val"]["loss"], abs=0.15)
+    assert min(column(run, "perf/peak_memory_bytes")) > 0
