@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 from urllib.parse import quote
 
 from raylm.errors import StorageError, UserError
@@ -31,11 +31,6 @@ def is_uri(text: str) -> bool:
 def digest(value: Any) -> str:
     """The hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def to_json(value: Any) -> bytes:
@@ -150,6 +145,12 @@ class Place:
     def read(self) -> bytes:
         with self._trying_to("read"), self.open() as file:
             return file.read()
+
+    def digest(self) -> str | None:
+        """The SHA-256 of the file's content, or None if there is no such file."""
+        with suppress(FileNotFoundError), self._trying_to("read"), self.open() as file:
+            return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
+        return None
 
     def read_json(self) -> Any:
         try:

@@ -31,7 +31,7 @@ _DECOMPRESSORS: dict[str, Any] = {
     "zstd": lambda raw: io.BufferedReader(pa.CompressedInputStream(raw, "zstd")),
 }
 # Bytes that cannot be decoded become a lone surrogate, which spoils their record and no other.
-codecs.register_error("raylm-spoil", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("raylm-spoil", lambda error: ("\udcff", error.end))
 
 
 @contextmanager
@@ -103,11 +103,10 @@ def _undecodable(file: File, encoding: str, offset: int, sample: bytes) -> UserE
     from charset_normalizer import from_bytes
 
     guesses = [codecs.lookup(match.encoding).name for match in from_bytes(sample)]
-    # Short Western text fits many code pages equally well; this one is by far the most common.
-    likely = next((name for name in guesses if name != encoding), None)
-    if "cp1252" in guesses and sum(byte > 127 for byte in sample) < len(sample) / 10:
-        likely = "cp1252"
-    remedy = f"It may be {likely}: if so, add data.encoding={likely}." if likely else "Is it text? Set data.encoding."
+    if 0 not in sample and sum(byte > 127 for byte in sample) < len(sample) / 4:
+        guesses.insert(0, "cp1252")  # Latin letters fit many code pages equally well; this is by far the most common.
+    likely = [name for name in dict.fromkeys(guesses) if name != encoding][:3]
+    remedy = f"It may be {' or '.join(likely)}: try data.encoding={likely[0]}." if likely else "Set data.encoding."
     return UserError(
         f"{file.place}, line {line_at(file, offset)}: the bytes at offset {offset} are not {encoding} text. {remedy}"
     )

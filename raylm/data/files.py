@@ -181,7 +181,7 @@ def _sift(files: list[File], root: Place, cache: Place, any_ending: bool) -> Fou
 
 
 def _is_ours(folder: Place) -> bool:
-    return (folder / "config.yaml").exists() or (folder / "space.yaml").exists()
+    return (folder / "config.yaml").exists() or (folder / "trials.csv").exists()
 
 
 def _nothing_in(path: str, key: str, found: Found) -> UserError:
@@ -198,7 +198,7 @@ def _nothing_in(path: str, key: str, found: Found) -> UserError:
             "This job runs in an uploaded copy of --working-dir, which leaves out all that .gitignore names. "
             "Put the data where the cluster can read it, and give its absolute path or URI."
         )
-    return UserError(f"{key}: {place} {'matches no file' if _WILDCARD.search(path) else problem}. {remedy}")
+    return UserError(f"{key}: {place} {'matches no file' if _WILDCARD.search(place.path) else problem}. {remedy}")
 
 
 def describe(passed_over: dict[str, str], most: int = 5) -> str:

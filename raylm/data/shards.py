@@ -62,8 +62,4 @@ def read(file: Place) -> Packed:
 
 
 def is_intact(folder: Place, shard: Shard) -> bool:
-    try:
-        with (folder / shard.path).open() as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == shard.hash  # type: ignore[arg-type]
-    except FileNotFoundError:
-        return False
+    return (folder / shard.path).digest() == shard.hash

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import tokenizers
@@ -47,8 +48,8 @@ class Tokenizer:
         if model.get("dropout"):
             model["dropout"] = None
         unknown = backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
-        size = max(backend.get_vocab().values()) + 1
-        vocabulary = Vocabulary(size, backend.token_to_id(end), is_text, unknown)
+        ids = backend.get_vocab()
+        vocabulary = Vocabulary(max(ids.values()) + 1, ids[end], is_text, unknown)
         return cls(json.dumps(spec, ensure_ascii=False), vocabulary)
 
     @classmethod
@@ -89,7 +90,7 @@ class Tokenizer:
         if self._spelled and self._spelled.search(text) and np.isin(ids, list(self._markers)).any():
             # Some models hold the markers among their own pieces. Cut inside each, so that it cannot form.
             cuts = [0, *(match.start() + 1 for match in self._spelled.finditer(text)), len(text)]
-            ids = self._encode([text[start:end] for start, end in zip(cuts, cuts[1:], strict=False)])
+            ids = self._encode([text[start:end] for start, end in pairwise(cuts)])
         return ids
 
     def _encode(self, pieces: list[str]) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from raylm.errors import UserError, check_version
-from raylm.storage import Place, digest, file_digest, to_json
+from raylm.storage import Place, digest, to_json
 
 VERSION = 1
 MANIFEST = "manifest.json"
@@ -53,12 +52,8 @@ class Checkpoint:
         if not (manifest := self.manifest()):
             return f"its {MANIFEST} is missing or damaged"
         for name, expected in manifest["files"].items():
-            try:
-                with (self.place / name).open() as file:
-                    if hashlib.file_digest(file, "sha256").hexdigest() != expected:  # type: ignore[arg-type]
-                        return f"its {name} is damaged"
-            except FileNotFoundError:
-                return f"its {name} is missing"
+            if (found := (self.place / name).digest()) != expected:
+                return f"its {name} is {'damaged' if found else 'missing'}"
         return None
 
 
@@ -94,7 +89,7 @@ class Checkpoints:
                 "progress": asdict(progress),
                 "before_decay": before_decay,
                 "identity": identity,
-                "files": {file.name: file_digest(file) for file in sorted(draft.iterdir())},
+                "files": {file.name: Place.of(file).digest() for file in sorted(draft.iterdir())},
             }
             (draft / MANIFEST).write_bytes(to_json(manifest | {"hash": digest(manifest)}))
 

@@ -11,7 +11,7 @@ from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError, check_version
 from raylm.models.blueprint import Blueprint
 from raylm.models.settings import parse_model_settings
-from raylm.storage import Place, file_digest, to_json
+from raylm.storage import Place, to_json
 from raylm.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def write_model(
 ) -> None:
     write_tensors(weights, folder / WEIGHTS)
     (folder / tokenizer.FILE).write_bytes(used.definition.encode())
-    (folder / PROVENANCE).write_bytes(to_json({"weights_hash": file_digest(folder / WEIGHTS)} | provenance))
+    (folder / PROVENANCE).write_bytes(to_json({"weights_hash": Place.of(folder / WEIGHTS).digest()} | provenance))
     if blueprint.source is not None:
         (folder / SOURCE).write_bytes(blueprint.source.encode())
     config = {

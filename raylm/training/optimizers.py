@@ -60,7 +60,7 @@ class Optimizer:
     def state_dict(self, model: nn.Module) -> dict[str, Any]:
         """By parameter name and without rates, so that a branch may group and schedule as it likes."""
         names = {parameter: name for name, parameter in model.named_parameters()}
-        saved = {}
+        saved: dict[str, Any] = {}
         for part in self.parts.values():
             parameters = _parameters(part)
             saved |= {names[parameters[index]]: state for index, state in part.state_dict()["state"].items()}
