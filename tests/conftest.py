@@ -75,3 +75,12 @@ def s3():
     """The URI of a bucket on a real S3-speaking server on loopback."""
     with support.s3_server() as uri:
         yield uri
+
+
+@pytest.fixture
+def overfitting(monkeypatch):
+    """Turns the held-out loss upside down, so that the first evaluation stays the best."""
+    from raylm.models.gpt import GPT
+
+    metrics = GPT.evaluation_metrics
+    monkeypatch.setattr(GPT, "evaluation_metrics", lambda *arguments: {"loss": 10 - metrics(*arguments)["loss"]})

@@ -19,6 +19,7 @@ from raylm.errors import UserError
 from raylm.terminal import duration, plural
 
 WAIT_NOTICE_SECONDS = 30.0
+_UNSEEN_AUTOSCALER = " If it autoscales, as under KubeRay, add cluster.autoscales=true."
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,10 @@ class Crew:
     @classmethod
     def fitting(cls, settings: ClusterSettings, is_private: bool) -> Crew:
         present = [NodeType(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
-        return cls.for_nodes(settings, is_private, present, internals.autoscaler_node_types())
+        possible = [] if is_private else internals.autoscaler_node_types()
+        if settings.autoscales and not possible:  # Nothing is known of its nodes, so nothing can be refused.
+            possible = [NodeType({"CPU": settings.threads or 1, "GPU": int(settings.device == "cuda")}, 10**6)]
+        return cls.for_nodes(settings, is_private, present, possible)
 
     @classmethod
     def for_nodes(
@@ -47,7 +51,10 @@ class Crew:
         nodes = [node for node in possible or present if node.most]
         has_gpus = any(node.resources.get("GPU") for node in nodes)
         if settings.device == "cuda" and not has_gpus:
-            raise UserError("cluster.device=cuda, but this cluster has no GPU and can start none. Use cpu, or add one.")
+            raise UserError(
+                "cluster.device=cuda, but this cluster has no GPU and can start none. Use cluster.device=cpu."
+                + _UNSEEN_AUTOSCALER * (not possible and not is_private)
+            )
         on_gpus = has_gpus and settings.device != "cpu"
         workers = settings.workers
         if workers == "auto":  # All GPUs that are there, or else one node's worth of those to come.
@@ -68,6 +75,8 @@ class Crew:
             raise UserError(
                 f"cluster.workers={least} can never start: each worker needs {_describe(resources)}, and this cluster "
                 f"{'can grow to hold' if possible else 'holds'} {capacity}. Lower cluster.workers, or enlarge it."
+                + _UNSEEN_AUTOSCALER
+                * (not possible and not is_private)
             )
         return cls(least, most, resources, threads, is_private, capacity, bool(possible))
 
@@ -90,7 +99,7 @@ class Crew:
 
 
 class Vacancies:
-    """Asks Ray for room for so many workers. The autoscaler sees the demand, and what is granted is known to be free."""
+    """Asks Ray for room for so many workers. The autoscaler sees the demand, and what is granted is free."""
 
     def __init__(self, workers: int, resources: dict[str, float]) -> None:
         self.groups = [placement_group([resources]) for _ in range(workers)]

@@ -4,9 +4,12 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import psutil
+import ray
+import yaml
 from ray._private import ray_constants, state, worker
 from ray._private.node import Node
 
@@ -43,15 +46,35 @@ def diverted_logs(file: Path) -> Iterator[None]:
         handler.close()
 
 
+def drop_placement_group_cleaner(trainer: Any) -> None:
+    """Its actor needs the dashboard. Without one it only slows the start, and logs a warning each second."""
+    usual = trainer._create_default_callbacks
+    trainer._create_default_callbacks = lambda: [it for it in usual() if "Cleaner" not in type(it).__name__]
+
+
 def log_folder() -> str:
     return worker.global_worker.node.get_logs_dir_path()
 
 
 def autoscaler_node_types() -> list[NodeType]:
-    """What the autoscaler may start, the head included. Empty for a fixed cluster."""
-    config = state.state.get_cluster_config()
-    groups = config.node_group_configs if config else []
-    return [NodeType(dict(group.resources), 10**6 if group.max_count < 0 else group.max_count) for group in groups]
+    """What the autoscaler may start, the head included. Empty for a fixed cluster, or from anywhere but the head.
+
+    No interface gives these limits. The autoscaler is a process on the head, whose command line names their file.
+    """
+    address = ray.get_runtime_context().gcs_address
+    for process in psutil.process_iter(["cmdline"]):
+        options = dict(word.partition("=")[::2] for word in process.info["cmdline"] or [])
+        if options.get("--gcs-address") == address and (file := options.get("--autoscaling-config")):
+            config = yaml.safe_load(Path(file).expanduser().read_bytes())
+            most = config.get("max_workers", 2)
+            return [
+                NodeType(
+                    kind.get("resources", {}),
+                    min(most, kind.get("max_workers", most)) if name != config["head_node_type"] else 1,
+                )
+                for name, kind in config["available_node_types"].items()
+            ]
+    return []
 
 
 def draining_nodes() -> set[str]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 class Arrived(NamedTuple):
     node: str
+    group: str  # The workers' placement group.
 
 
 class Ended(NamedTuple):

@@ -1,4 +1,4 @@
-"""Where work runs: in this process, on a private Ray cluster, or on one that is joined. Ray starts when first needed."""
+"""Where work runs: in this process, on a private Ray cluster, or on one that is joined. Ray starts when needed."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _PRIVATE = {
 
 
 class Cluster:
-    def __init__(self, settings: ClusterSettings, needs_ray: bool = False, is_private: bool | None = None) -> None:
+    def __init__(self, settings: ClusterSettings, needs_ray: bool = False) -> None:
         """`needs_ray` is for a sweep, whose trials Ray places even if each trains in its own process."""
         self.settings = settings
         self.uses_ray = needs_ray or settings.workers != 0
@@ -48,7 +48,7 @@ class Cluster:
         joins = self.address not in (None, "", "local") or (
             "ray" in sys.modules and sys.modules["ray"].is_initialized()
         )
-        self.is_private = not joins if is_private is None else is_private
+        self.is_private = not joins
         self._closing = ExitStack()
         self._is_connected = False
         self._log_to: Place | None = None
@@ -89,17 +89,23 @@ class Cluster:
 
         return map_in_order(function, items)
 
+    def spread(self, function: Callable[[int, int], Any]) -> list[Any]:
+        """The results of `function(rank, workers)` from workers that need not talk to each other."""
+        if not self.uses_ray:
+            return [function(0, 1)]
+        crew = self.crew
+        from raylm.cluster.mapping import on_each_worker
+
+        return on_each_worker(function, crew)
+
     def train(self, job: Job, tell: Listener, stop: threading.Event) -> bool:
         """Whether the run reached its end."""
-        if self.settings.workers != 0:
-            crew = self.crew
-            from raylm.cluster.supervisor import supervise
+        if self.settings.workers == 0:
+            return train_here(job, tell, stop)
+        crew = self.crew
+        from raylm.cluster.supervisor import supervise
 
-            return supervise(job, crew, tell, stop)
-        from raylm.training import hardware, loop
-        from raylm.training.team import Team
-
-        return loop.train(job, Team(hardware.local_device(self.settings.device)), Hooks(tell, stop.is_set))
+        return supervise(job, tell, stop, crew)
 
     def connect(self, log_to: Place | None = None) -> None:
         """Start or join Ray, if that is called for and not done. In the end, its chatter is put in `log_to`."""
@@ -153,6 +159,13 @@ class Cluster:
                 if self._log_to:
                     with suppress(RaylmError):
                         (self._log_to / LOG).write(file.read_bytes())
+
+
+def train_here(job: Job, tell: Listener, stop: threading.Event) -> bool:
+    from raylm.training import hardware, loop
+    from raylm.training.team import Team
+
+    return loop.train(job, Team(hardware.local_device(job.config.cluster.device)), Hooks(tell, stop.is_set))
 
 
 @contextmanager

@@ -15,13 +15,13 @@ from raylm.cluster.crew import Crew, Vacancies
 from raylm.cluster.mailbox import Arrived, Ended, Failed, Mailbox
 from raylm.errors import RaylmError
 from raylm.terminal import plural
-from raylm.training.events import Listener, Notice, Saved, Started
+from raylm.training.events import Listener, Notice, Placed, Saved, Started
 from raylm.training.run import Job
 
 GROWTH_SECONDS = 5.0  # Nodes tend to arrive together, and each change of size costs a restart.
 
 
-def supervise(job: Job, crew: Crew, tell: Listener, stop: threading.Event) -> bool:
+def supervise(job: Job, tell: Listener, stop: threading.Event, crew: Crew) -> bool:
     """Whether the run reached its end. It did not only if `stop` was set."""
     failures, allowed = 0, job.config.cluster.max_failures
     while not stop.is_set():
@@ -90,6 +90,8 @@ class _Attempt:
         folder = self.closing.enter_context(tempfile.TemporaryDirectory(prefix="raylm-"))
         meeting = f"{folder}/meeting" if self.crew.is_private else None
         trainer = trainer_for(self.job, self.crew, self.workers, mailbox, meeting)
+        if self.crew.is_private:
+            internals.drop_placement_group_cleaner(trainer)
         outcome: Future[Any] = Future()
 
         def fit() -> None:
@@ -103,8 +105,9 @@ class _Attempt:
 
     def _read(self, letter: Any) -> None:
         match letter:
-            case Arrived(node):
+            case Arrived(node, group):
                 self.nodes.add(node)
+                self.tell(Placed(group))
             case Ended(finished):
                 self.finished = finished
             case Failed(error):

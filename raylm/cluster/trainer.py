@@ -10,9 +10,10 @@ from typing import Any
 import ray
 import ray.train
 import torch.distributed as dist
-from ray.train import Checkpoint, CheckpointUploadMode, FailureConfig, RunConfig, ScalingConfig
+from ray.train import Checkpoint, CheckpointUploadMode
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 
 from raylm.cluster.crew import Crew
 from raylm.cluster.mailbox import Arrived, Ended, Failed
@@ -64,7 +65,8 @@ def _work(job: Job, mailbox: Any, meeting: str | None) -> None:
 
     context = ray.train.get_context()
     team = Team(get_device(), context.get_world_rank(), context.get_world_size())
-    mailbox.post.remote(Arrived(ray.get_runtime_context().get_node_id()))
+    here = ray.get_runtime_context()
+    mailbox.post.remote(Arrived(here.get_node_id(), here.get_placement_group_id() or ""))
     stop = mailbox.wait_for_stop.remote().future()
     told = 0.0
 

@@ -1,0 +1,213 @@
+"""Damaged checkpoints, full disks, lost stores, locks and signals."""
+
+import errno
+import json
+import os
+import pickle
+import resource
+import shutil
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import raylm
+from raylm import lock, storage
+from raylm.data.dataset import Dataset
+from raylm.errors import StorageError, UserError
+from raylm.storage import Place, digest
+from raylm.training.run import Run
+from tests.clusters import Gates, raylm_command
+from tests.support import assert_same_weights, free_port, results, work
+
+OFTEN = {"train.checkpoint_every": 2}
+
+
+def steps_kept(run):
+    return [checkpoint.step for checkpoint in run.checkpoints.all()]
+
+
+def halve(file):
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+
+
+@pytest.mark.parametrize("damage", [halve, Path.unlink], ids=["halved", "missing"])
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "manifest.json"])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_used(workshop, name, damage):
+    """User report 17. Step 10 is newer than step 8, though its name sorts first."""
+    run = workshop.train(changes=OFTEN, stop_at=10)
+    damage(Path(run.path, "checkpoints/step-10", name))
+    with open(run.metrics_file.path, "a") as metrics:
+        metrics.write('{"step": 11, "train/lo')
+    workshop.train(changes=OFTEN, run=run)
+    assert f"step-10: its {name} is" in workshop.events[0].text and workshop.events[1].step == 8
+    assert_same_weights(run.final, workshop.trained().final)
+    assert results(run) == results(workshop.trained())
+
+
+def test_best_is_restored_from_a_checkpoint_that_pruning_spares(workshop, overfitting):
+    changes = OFTEN | {"train.keep_checkpoints": 1}
+    run = workshop.train(changes=changes, stop_at=10)
+    assert steps_kept(run) == [4, 10]
+    shutil.rmtree(run.best)
+    workshop.train(changes=changes, run=run)
+    assert_same_weights(run.best, run.checkpoints.of(4).place.path)
+
+
+@pytest.mark.parametrize("room", [100, 30_000, 100_000], ids=["metrics", "weights", "optimizer"])
+def test_disk_use_is_bounded_and_a_full_disk_leaves_the_last_checkpoint(workshop, room):
+    """User report 18. The kernel refuses the writes, by a limit on the size of files."""
+    changes = {"train.checkpoint_every": 1, "train.steps": 22, "train.eval_every": 0}
+    run = workshop.train(changes=changes, stop_at=9)
+    workshop.train(changes=changes, run=run, stop_at=20)
+    assert steps_kept(run) == [19, 20]
+    job, limits = workshop.job(changes=changes | {"run.dir": run.path}), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(StorageError, match=r"Cannot write .* What was saved before is intact"):
+            work(job)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert steps_kept(run) == [19, 20] and not list(Path(run.path).rglob(".draft-*"))
+    assert_same_weights(workshop.train(changes=changes, run=run).final, workshop.train(changes=changes).final)
+
+
+def test_no_space_left_is_one_plain_message(workshop, cli, monkeypatch):
+    def full(file):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    recipe = workshop.recipe_file()
+    monkeypatch.setattr(storage, "_sync", full)
+    result = cli("pretrain", recipe)
+    assert result.status == 1 and "No space left on device" in result.err and "Traceback" not in result.err
+
+
+@pytest.mark.slow
+def test_an_unreachable_store_is_one_plain_message(workshop, cli):
+    nowhere = f"s3://bucket/run?endpoint_override=127.0.0.1:{free_port()}&scheme=http&region=us-east-1"
+    result = cli("pretrain", workshop.recipe_file(), f"run.dir={nowhere}")
+    assert result.status == 1 and result.err.startswith("Error: Cannot reach s3://bucket/run")
+
+
+@pytest.mark.parametrize("every", ["epoch", "0s"])
+def test_checkpoints_by_epoch_and_by_time(workshop, every):
+    changes = {"train.checkpoint_every": every, "train.keep_checkpoints": 99, "train.eval_every": 0}
+    run = workshop.train(changes=changes | {"data.max_tokens": 24 * 30 + 1})
+    assert steps_kept(run) == ([5, 9, 12] if every == "epoch" else list(range(1, 13)))
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+def reseal(checkpoint, **changes):
+    manifest = checkpoint.manifest() | changes
+    manifest["files"] = {name: (checkpoint.place / name).digest() for name in manifest["files"]}
+    (checkpoint.place / "manifest.json").write_json(manifest | {"hash": digest(manifest)})
+
+
+def test_nothing_is_loaded_through_unrestricted_pickle(workshop):
+    import torch
+
+    run = workshop.train(stop_at=2)
+    torch.save(Trap(), run.checkpoints.of(2).place.path + "/optimizer.pt")
+    reseal(run.checkpoints.of(2))
+    with pytest.raises(pickle.UnpicklingError):
+        workshop.train(run=run)
+    assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "kind"),
+    [
+        ("checkpoints/step-4/manifest.json", "checkpoint"),
+        ("run.json", "run folder"),
+        ("best/config.json", "model folder"),
+    ],
+)
+def test_a_newer_format_is_refused_by_name(workshop, file, kind):
+    run = workshop.train(stop_at=4)
+    Path(run.path, file).write_text(json.dumps(json.loads(Path(run.path, file).read_text()) | {"version": 99}))
+    with pytest.raises(UserError, match=f"{kind} of format version 99"):
+        raylm.load(run) if kind == "model folder" else workshop.train(run=run)
+
+
+def test_paths_that_a_worker_cannot_see_are_reported_before_training(workshop):
+    """User report 26."""
+    job = workshop.job()
+    job.run.open(job)
+    for blind in (
+        {"run": Run(Place.of("elsewhere"))},
+        {"dataset": Dataset(Place.of("elsewhere"), job.dataset.manifest)},
+    ):
+        with pytest.raises(UserError, match=r"elsewhere cannot be seen from the node .* RAYLM_STORAGE"):
+            work(replace(job, **blind))
+    assert not Path("elsewhere").exists()
+
+
+def test_a_run_on_s3_stops_resumes_and_prunes(workshop, s3, monkeypatch):
+    monkeypatch.setenv("RAYLM_NODE_CACHE", "node")
+    changes = OFTEN | {"run.dir": s3("faults/run"), "data.cache_dir": s3("faults/cache"), "model.mlp_width": 20_000}
+    changes |= {"train.steps": 5, "train.micro_batch_size": None}  # Files of 15 MB and more take several parts.
+    run = workshop.train(changes=changes, stop_at=3)
+    (run.checkpoints.of(3).place / "optimizer.pt").write(b"torn")
+    raylm.pretrain(workshop.config(changes=changes))
+    assert steps_kept(run) == [4, 5] and [record["step"] for record in run.metrics] == [1, 2, 3, 4, 5]
+    local = {key: value for key, value in changes.items() if "s3:" not in str(value)}
+    assert_same_weights(run.final, workshop.train(changes=local).final)
+
+
+@pytest.mark.parametrize("store", ["disk", "s3"])
+def test_a_second_holder_is_refused_until_the_first_lets_go(store, request):
+    folder = Place.of(request.getfixturevalue("s3")("locks/one") if store == "s3" else "folder")
+    with lock.locked(folder):
+        assert lock.is_locked(folder)
+        with pytest.raises(lock.Busy), lock.locked(folder):
+            pass
+    assert not lock.is_locked(folder)
+
+
+def test_a_lease_lasts_as_long_as_its_holder(s3, monkeypatch):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 1.5)
+    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.2)
+    folder = Place.of(s3("locks/two"))
+
+    def held_by(host):
+        (folder / lock.LOCK).write_json({"token": "theirs", "host": host, "pid": 2**22 + 1, "renewed": time.time()})
+
+    for host in (socket.gethostname(), "another"):
+        held_by(host)
+        with lock.locked(folder):
+            assert (folder / lock.LOCK).read_json()["pid"] == os.getpid()
+    held_by("another")
+    with ThreadPoolExecutor() as pool, pytest.raises(lock.Busy):
+        pool.submit(lambda: (time.sleep(0.4), held_by("another")))
+        lock.locked(folder).__enter__()
+
+
+@pytest.mark.slow
+def test_each_way_of_stopping(workshop, cli):
+    gates = Gates(2, 5, 9)
+    words = ["pretrain", workshop.recipe_file(changes=gates.settings), "run.dir=out"]
+    run = Run(Place.of("out"))
+    for step, ask in ((2, lambda command: command.process.terminate()), (5, lambda _: cli("stop", "out"))):
+        with raylm_command(*words) as command:
+            gates.reached(step, 1, command)
+            ask(command)
+            time.sleep(1)
+            gates.open(step)
+            assert f"Stopped at step {step + 1}, with a checkpoint" in command.ends_with(130)
+    with raylm_command(*words) as command:
+        gates.reached(9, 1, command)
+        command.process.send_signal(signal.SIGINT)
+        command.says("Press Ctrl-C again")
+        command.process.send_signal(signal.SIGINT)
+        assert "Traceback" not in command.ends_with(130) and steps_kept(run)[-1] == 8
+    gates.open(9)
+    assert "Nothing is working" in cli("stop", "out").err and cli("stop", "nowhere").status == 2
+    assert cli(*words).status == 0 and results(run) == results(workshop.trained())
