@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test quick lint
+.PHONY: demo test quick lint docs
 
 demo: .venv  ## Train gpt-tiny on the built-in corpus through Ray, then print a sample.
 	$(BIN)/raylm pretrain gpt-tiny run.dir=runs/demo
@@ -17,6 +17,9 @@ lint: .venv
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv
+	$(BIN)/python docs/write_settings.py
 
 .venv: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raylm.api import load, plan, prepare, pretrain, stop
+    from raylm.api import evaluate, export, load, plan, prepare, pretrain, report, stop, sweep
     from raylm.config import Config
     from raylm.data.dataset import Dataset
     from raylm.errors import Diverged, RaylmError, Stopped, StorageError, UserError
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # Each is imported when first used, so that the command line does not wait for torch.
 _HOMES = {
-    "raylm.api": ["load", "plan", "prepare", "pretrain", "stop"],
+    "raylm.api": ["evaluate", "export", "load", "plan", "prepare", "pretrain", "report", "stop", "sweep"],
     "raylm.config": ["Config"],
     "raylm.data.dataset": ["Dataset"],
     "raylm.errors": ["Diverged", "RaylmError", "Stopped", "StorageError", "UserError"],
@@ -31,7 +31,7 @@ _HOMES = {
 __all__ = [
     "Batch", "Cache", "Config", "Dataset", "Diverged", "Family", "Group", "Model", "Outcome", "Plan", "RaylmError",
     "Run", "Sampling", "Stopped", "StorageError", "UserError", "Vocabulary",
-    "load", "plan", "prepare", "pretrain", "stop",
+    "evaluate", "export", "load", "plan", "prepare", "pretrain", "report", "stop", "sweep",
 ]  # fmt: skip
 
 

@@ -1,6 +1,8 @@
 """The command line. Exit status: 0 done, 2 the user's mistake, 130 stopped, 1 anything else."""
 
 import json
+import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,7 +14,9 @@ from typer import Argument, Option
 
 from raylm import api, recipe
 from raylm.errors import RaylmError, Stopped
-from raylm.terminal import facts, printable, result_console, say, show, table
+from raylm.section import flatten
+from raylm.storage import Place
+from raylm.terminal import cell, facts, printable, result_console, say, show, table
 
 app = typer.Typer(
     help="Pretrain language models on Ray. Start with `raylm pretrain`, or look at `raylm recipes`.",
@@ -29,13 +33,13 @@ Settings = Annotated[
         help=f"A built-in recipe (by default {recipe.DEFAULT}) or a YAML or JSON file, then settings to change.",
     ),
 ]
-ModelPath = Annotated[str, Argument(metavar="MODEL", help="A model folder, or a run folder for its best/.")]
+ModelPath = Annotated[str, Argument(metavar="MODEL", help="A model folder, a run folder for its best/, or a hub name.")]
 AsJSON = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 def _recipe_first(words: list[str] | None) -> list[str]:
-    is_named = words and ("=" not in words[0] or (words[0].endswith((".yaml", ".yml")) and "/" in words[0].split("=")[0]))
-    return words if words and is_named else [recipe.DEFAULT, *(words or [])]
+    starts_with_recipe = words and (not re.match(r"[\w.]+=", words[0]) or os.path.isfile(words[0]))
+    return words if words and starts_with_recipe else [recipe.DEFAULT, *(words or [])]
 
 
 def _print_json(value: Any) -> None:
@@ -87,9 +91,52 @@ def plan(settings: Settings = None, as_json: AsJSON = False) -> None:
 
 
 @app.command()
+def sweep(
+    space: Annotated[str, Argument(metavar="SPACE", help="A family's name for its built-in space, or a YAML file.")],
+    settings: Annotated[
+        list[str] | None, Argument(metavar="[key=value]...", help="Settings, and recipe=, metric=, sweep.*, search.*.")
+    ] = None,
+) -> None:
+    """Search settings with Ray Tune. The same command again resumes."""
+    api.sweep(space, *(settings or []))
+
+
+@app.command()
 def stop(run: Annotated[str, Argument(metavar="RUN", help="A run or sweep folder.")]) -> None:
     """Ask a run to checkpoint at its next step, then end."""
     say(f"Asked {run} to checkpoint and end." if api.stop(run) else f"Nothing is working on {run}.")
+
+
+@app.command()
+def evaluate(
+    model: ModelPath,
+    settings: Annotated[
+        list[str] | None, Argument(metavar="[key=value]...", help="Such as data.path=FILES or cluster.workers=4.")
+    ] = None,
+    as_json: AsJSON = False,
+) -> None:
+    """Score a model on its own held-out splits, or on another corpus."""
+    result = api.evaluate(model, *(settings or []))
+    if as_json:
+        _print_json(result)
+    else:
+        facts({key: cell(value) for key, value in flatten(result).items() if value != {}}, result_console)
+
+
+@app.command()
+def export(model: ModelPath, out: Annotated[str, Argument(metavar="OUT", help="A new folder.")]) -> None:
+    """Write a model for transformers (gpt, moe) or in the official RWKV layout (rwkv7)."""
+    difference = api.export(model, out)
+    facts({"Exported": Place.of(out), "Checked": f"its logits are within {difference:.1e}"}, result_console)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], Argument(metavar="RUN...", help="Run or sweep folders, finished or not.")],
+    out: Annotated[str, Option("--out", "-o", help="The HTML file to write.")] = "report.html",
+) -> None:
+    """Write one self-contained HTML page of charts, samples and settings."""
+    _print_text(api.report(*runs, out=out))
 
 
 @app.command()

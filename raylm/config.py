@@ -233,6 +233,8 @@ class ClusterSettings(Section):
     """CPU threads of each worker. By default the cores are shared out."""
     address: Name | None = None
     """A Ray cluster to join. By default the job's own, or else a private one on this machine."""
+    autoscales: bool = False
+    """Wait for nodes that are not there yet. Needed under KubeRay; the autoscaler of `ray up` is found by itself."""
     max_failures: Natural = 3
     """Restarts in a row that may fail to reach a new checkpoint."""
 

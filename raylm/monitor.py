@@ -108,4 +108,5 @@ def result_facts(run: Run, is_text: bool) -> dict[str, str]:
     lines |= {name: scores(report[key]) for name, key in (("Validation", "val"), ("Test", "test")) if report[key]}
     lines["Model"] = run.best
     lines["Next"] = command("generate", run.path, "--prompt", "The" if is_text else "0")
+    lines[""] = command("report", run.path)
     return lines

@@ -1,6 +1,7 @@
 """Seeing one run through, from its settings to its report."""
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 from raylm import terminal
@@ -16,6 +17,8 @@ from raylm.terminal import facts, say
 from raylm.training.events import Listener
 from raylm.training.run import Job, Run
 from raylm.training.tracker import tracking
+
+Train = Callable[[Job, Listener, threading.Event], bool]
 
 
 def pretrain(config: Config, name: str) -> Run:
@@ -35,17 +38,17 @@ def pretrain(config: Config, name: str) -> Run:
                 _announce(job)
                 cluster.connect(log_to=run.place)
                 with stop_requests(run.place) as stop:
-                    see_through(job, cluster, monitor, stop)
+                    see_through(job, cluster.train, monitor, stop)
     facts(result_facts(run, job.dataset.vocabulary.is_text), terminal.result_console)
     return run
 
 
-def see_through(job: Job, cluster: Cluster, tell: Listener, stop: threading.Event) -> None:
+def see_through(job: Job, train: Train, tell: Listener, stop: threading.Event) -> None:
     """Train to the end, or raise why not. The caller holds the run's lock."""
     job.run.open(job)
     with tracking(job, tell) as listener:
         try:
-            finished = cluster.train(job, listener, stop)
+            finished = train(job, listener, stop)
         except Diverged as error:
             with suppress(RaylmError):
                 job.run.report_file.write_json({"status": "diverged", "reason": str(error)})

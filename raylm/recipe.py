@@ -91,11 +91,8 @@ def merged(recipe: Recipe, changes: Mapping[str, Any]) -> dict[str, Any]:
         for key in [key for key in values if f"{key}.".startswith(f"{prefix}.")]:
             del values[key]
 
-    for rivals in _RIVALS:
-        changed = [it for it in rivals if any(f"{k}.".startswith(f"{it}.") and v for k, v in changes.items())]
-        for rival in rivals:
-            if changed and rival not in changed:
-                drop(rival)
+    for rival in rivals_of(changes):
+        drop(rival)
     family = changes.get("model.family") or values.get("model.family", "gpt")
     if family != values.get("model.family", "gpt"):  # Another family's keys mean nothing to this one.
         if is_built_in and family in FAMILIES:
@@ -104,6 +101,15 @@ def merged(recipe: Recipe, changes: Mapping[str, Any]) -> dict[str, Any]:
     if is_built_in and (changes.get("train.init_from") or changes.get("train.resume_from")):
         drop("model")  # Those weights bring their own architecture.
     return values | {"model.family": family} | dict(changes)
+
+
+def rivals_of(changes: Mapping[str, Any]) -> list[str]:
+    """The keys that these changes replace without naming them."""
+    replaced = []
+    for rivals in _RIVALS:
+        changed = [it for it in rivals if any(f"{k}.".startswith(f"{it}.") and v for k, v in changes.items())]
+        replaced += [it for it in rivals if changed and it not in changed]
+    return replaced
 
 
 def anchored(config: Config) -> Config:

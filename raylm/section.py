@@ -21,7 +21,7 @@ def _whole(value: Any) -> Any:
     return value
 
 
-def _bracketed(value: Any) -> Any:
+def bracketed(value: Any) -> Any:
     """Read `[a, b]` and `{a: b}` from the command line. What they hold stays text until its own type is known."""
     if isinstance(value, str) and value.startswith(("[", "{")):
         with suppress(yaml.YAMLError):
@@ -29,7 +29,7 @@ def _bracketed(value: Any) -> Any:
     return value
 
 
-Bracketed = BeforeValidator(_bracketed)
+Bracketed = BeforeValidator(bracketed)
 Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0)]
@@ -104,7 +104,7 @@ def _explain(error: ValidationError, values: Mapping[str, Any], prefix: str) -> 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """{"a": {"b": 1}} as {"a.b": 1}."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping) and value:
             flat |= flatten(value, f"{prefix}{key}.")

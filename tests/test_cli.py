@@ -93,7 +93,7 @@ def test_a_run_from_start_to_sample(cli, workshop):
 
 
 def test_in_process_training_never_imports_ray(workshop):
-    code = f"import raylm, sys; raylm.pretrain({workshop.recipe_file()!r}, 'train.steps=1'); sys.exit('ray' in sys.modules)"
+    code = f"import raylm, sys; raylm.pretrain({workshop.recipe_file()!r}); sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

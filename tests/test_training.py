@@ -117,8 +117,8 @@ def test_validation_agrees_with_a_sum_by_hand(workshop):
     )
 
 
-def test_the_test_split_is_scored_on_the_best_weights(workshop):
-    held = write_jsonl("held.jsonl", ["z" * 90])  # Never in training, so the loss on it only rises.
+def test_the_test_split_is_scored_on_the_best_weights(workshop, overfitting):
+    held = write_jsonl("held.jsonl", sentences(9, seed=1))
     run = workshop.train(changes={"data.validation_path": held, "data.test_path": held})
     assert run.report["best"]["step"] == 4
     assert run.report["test"]["loss"] == pytest.approx(column(run, "val/loss")[0])

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 
 from raylm.errors import UserError
+from raylm.results.importing import imported
 from raylm.storage import Place
 from raylm.training.checkpoints import Checkpoint
 from raylm.training.model_folder import ModelFolder
@@ -11,14 +12,16 @@ from raylm.training.run import Run
 
 
 def find_model(name: str | os.PathLike[str], key: str = "MODEL") -> ModelFolder:
-    """A model folder, a checkpoint, or a run folder's `best/`."""
+    """A model folder, a checkpoint, a run folder's `best/`, or a published model in a folder or on the hub."""
     place = Place.of(name)
     if folder := ModelFolder.at(place) or ModelFolder.at(place / "best"):
         return folder
     if Run(place).record():
         raise UserError(f"{key}: the run {place} has no best/ before its first evaluation. Name a checkpoint of it.")
+    if folder := imported(os.fspath(name)):
+        return folder
     problem = "holds no model" if place.exists() else "does not exist"
-    raise UserError(f"{key}: {place} {problem}. Give a run folder or a model folder.")
+    raise UserError(f"{key}: {place} {problem}. Give a run folder, a model folder or a hub name.")
 
 
 def find_checkpoint(name: str, warn: Callable[[str], None]) -> ModelFolder:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
+from raylm.data.dataset import Dataset
 from raylm.data.feed import Feed
 from raylm.data.rows import Rows
 from raylm.data.tokenizer import Tokenizer
@@ -32,24 +33,34 @@ def evaluate(
     model: Family, feed: Feed, split: str, team: Team, precision: str, most_rows: int | None = None
 ) -> dict[str, float]:
     """The family's metrics on a split, and for a mixture each source's loss. Empty if there is no such split."""
+    own = own_sums(model, feed, split, team, precision, most_rows)
+    return metrics_of(model, feed.dataset, split, {source: team.add_up(sums) for source, sums in own.items()})
+
+
+def own_sums(
+    model: Family, feed: Feed, split: str, team: Team, precision: str, most_rows: int | None = None
+) -> dict[str, Sums]:
+    """This worker's share, by source."""
     train = feed.config.train
     size = train.micro_batch_size or -(-train.batch_size // team.size)
     counts = torch.from_numpy(feed.unigram_counts).to(team.device, torch.float64) + 1
     unigram = (counts / counts.sum()).log()
-    total: Sums = {}
-    by_source = {}
     with inference(model, precision):
-        for source, rows in feed.held_out(split).items():
-            sums = team.add_up(_sums(model, rows, unigram, team, size, most_rows))
-            by_source[f"{source}/loss"] = model.evaluation_metrics(sums)["loss"]
-            add_into(total, sums)
-    if not total:
+        return {name: _sums(model, rows, unigram, team, size, most_rows) for name, rows in feed.held_out(split).items()}
+
+
+def metrics_of(model: Family, dataset: Dataset, split: str, by_source: dict[str, Sums]) -> dict[str, float]:
+    if not by_source:
         return {}
-    metrics = model.evaluation_metrics(total)
-    stored = feed.dataset.totals(split)
+    total: Sums = {}
+    for sums in by_source.values():
+        add_into(total, sums)
+    metrics, stored = model.evaluation_metrics(total), dataset.totals(split)
     if model.is_causal and stored["bytes"]:
         metrics["bits_per_byte"] = metrics["loss"] / math.log(2) * stored["tokens"] / stored["bytes"]
-    return metrics | (by_source if feed.sources != [""] else {})
+    return metrics | {
+        f"{name}/loss": model.evaluation_metrics(sums)["loss"] for name, sums in by_source.items() if name
+    }
 
 
 def _sums(model: Family, rows: Rows, unigram: torch.Tensor, team: Team, size: int, most_rows: int | None) -> Sums:

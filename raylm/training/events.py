@@ -43,12 +43,17 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class Placed:
+    group: str  # The cluster's name for what the workers hold.
+
+
+@dataclass(frozen=True)
 class Notice:
     text: str
     is_warning: bool = False
 
 
-Event = Started | Stepped | Recorded | Sampled | Saved | Notice
+Event = Started | Stepped | Recorded | Sampled | Saved | Placed | Notice
 Listener = Callable[[Event], None]
 
 

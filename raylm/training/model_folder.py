@@ -116,9 +116,10 @@ class ModelFolder:
                     (self.place / name).copy_to(Place.of(draft) / name)
 
 
-def load_weights(model: nn.Module, weights: dict[str, Tensor], origin: object) -> None:
+def load_weights(model: nn.Module, weights: dict[str, Tensor], origin: object, assign: bool = False) -> None:
+    """Strictly. `assign` is for a model on the meta device."""
     try:
-        model.load_state_dict(weights)
+        model.load_state_dict(weights, assign=assign)
     except RuntimeError as error:
         problem = " ".join(str(error).splitlines()[1].split())[:300]
         raise UserError(

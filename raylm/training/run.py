@@ -12,7 +12,7 @@ from raylm.config import Config
 from raylm.data.dataset import Dataset
 from raylm.errors import RaylmError, UserError, check_version
 from raylm.models.blueprint import Blueprint
-from raylm.storage import Place
+from raylm.storage import Place, digest
 from raylm.training.checkpoints import Checkpoints
 from raylm.training.journal import read_records
 from raylm.training.model_folder import ModelFolder
@@ -103,7 +103,7 @@ class Run:
         if self.record() is None:
             created = datetime.now(UTC).isoformat(timespec="seconds")
             record = {"format": "raylm run", "version": VERSION, "id": uuid.uuid4().hex[:12], "created": created}
-            (self.place / RECORD).write_json(record | {"identity": job.identity})
+            (self.place / RECORD).write_json(record | {"identity": job.identity, "yardstick": job.yardstick()})
         self.config_file.write(job.config.to_yaml().encode())
         self.report_file.remove()
         self.place.remove_drafts()
@@ -143,3 +143,10 @@ class Job:
     identity: dict[str, Any]  # What decides the result.
     provenance: dict[str, Any]
     origin: ModelFolder | None = None  # What `train.init_from` or `train.resume_from` means.
+
+    def yardstick(self) -> dict[str, str]:
+        """Equal for runs whose validation figures compare."""
+        dataset, config = self.dataset, self.config
+        shards, layout = dataset.shards_of("validation"), config.model.layout(dataset.vocabulary.is_text)
+        rows = [[shard.hash for shard in shards], layout, config.data.seq_len, config.train.eval_rows]
+        return {"tokenizer": dataset.manifest["tokenizer"]["hash"], "rows": digest(rows)}

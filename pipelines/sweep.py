@@ -1,0 +1,8 @@
+"""`raylm sweep`, as an entry point for `ray job submit`."""
+
+import sys
+
+from raylm.cli import main
+
+if __name__ == "__main__":
+    main(["sweep", *sys.argv[1:]])
