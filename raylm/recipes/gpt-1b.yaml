@@ -1,0 +1,15 @@
+# A modern GPT of 1B parameters for GPUs, with Muon and 20 tokens a parameter.
+model: {family: gpt, style: modern, width: 2048, layers: 16, heads: 16, logit_cap: 15, vocab_multiple: 64}
+data: {tokenizer: openai-community/gpt2, vocab_size: 50257, seq_len: 1024, validation_fraction: 0.001}
+train: {tokens: 20000000000, batch_size: 512, micro_batch_size: 8, compile: true, eval_every: 250}
+optim:
+  name: muon
+  lr: 0.004
+  embedding_lr_scale: 50
+  weight_decay: 0
+  betas: [0.8, 0.95]
+  momentum: 0.95
+  schedule: wsd
+  warmup: 40
+  decay: 0.4
+  final_lr_scale: 0
