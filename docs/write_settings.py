@@ -29,7 +29,8 @@ An unknown key is an error that suggests the nearest one. `null` unsets a key. A
 
 | Variable | Meaning |
 |---|---|
-| `RAYLM_STORAGE` | The root of `runs/` and `cache/`, a path or a URI. By default the current folder, or `~/raylm` in a job's uploaded folder. |
+| `RAYLM_STORAGE` | The root of `runs/` and `cache/`, a path or a URI. By default the current folder, \
+or `~/raylm` in a job's uploaded folder. |
 | `RAYLM_DEVICE`, `RAYLM_WORKERS` | The defaults of `cluster.device` and `cluster.workers`. |
 | `RAYLM_NODE_CACHE` | Where a node keeps its copy of remote shards. By default in the temporary folder. |
 """
@@ -65,7 +66,9 @@ def rows(section: type[Section]) -> typing.Iterator[str]:
 
 def page() -> str:
     head = "| Key | Default | Meaning |\n|---|---|---|\n"
-    return INTRODUCTION + "".join(f"\n## {title}\n\n{head}" + "\n".join(rows(it)) + "\n" for title, it in SECTIONS.items())
+    return INTRODUCTION + "".join(
+        f"\n## {title}\n\n{head}" + "\n".join(rows(it)) + "\n" for title, it in SECTIONS.items()
+    )
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ os.environ.update(
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
+pytest.register_assert_rewrite("tests.support", "tests.clusters")
 from tests import support  # noqa: E402
 
 settings.register_profile(

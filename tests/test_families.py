@@ -286,7 +286,8 @@ from torch import nn
 class Net(nn.Module):
     def __init__(self, vocab_size, width=8, poison=-1):
         super().__init__()
-        self.table, self.head, self.idle = nn.Embedding(vocab_size, width), nn.Linear(width, vocab_size), nn.Linear(1, 1)
+        self.table, self.head = nn.Embedding(vocab_size, width), nn.Linear(width, vocab_size)
+        self.idle = nn.Linear(1, 1)
         self.head.weight, self.poison = self.table.weight, poison
 
     def forward(self, ids):

@@ -115,9 +115,14 @@ def test_a_run_shrinks_and_grows_with_its_cluster(workshop, cluster):
 def test_a_job_scales_a_cluster_up_from_zero_workers(workshop, tmp_path):
     port, head_id = free_port(), "f" * 51 + "00000"
     flags = ["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check", "launch_multiple"]
+    steps = ["initialization", "setup", "head_setup", "worker_setup"]
     config = {
         "cluster_name": "fake",
         "max_workers": 2,
+        **{f"{step}_commands": [] for step in [*steps, "head_start_ray", "worker_start_ray"]},
+        "auth": {},
+        "file_mounts": {},
+        "cluster_synced_files": [],
         "provider": {
             "type": "external",
             "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",

@@ -202,7 +202,8 @@ def test_another_encoding_is_named_and_then_works(encoding, text):
 
 BAD = [
     ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}', "line 3: this is not valid JSON"),
-    ("a.jsonl", '{"text": "a"}\n{"body": 1, "id": 2}\n{"text": "c"}', "line 2: there is no field 'text'; the fields are 'body', 'id'"),
+    ("a.jsonl", '{"text": "a"}\n{"body": 1, "id": 2}\n{"text": "c"}',
+     "line 2: there is no field 'text'; the fields are 'body', 'id'"),
     ("a.jsonl", '{"text": "a"}\n{"text": 7}\n{"text": "c"}', "line 2: the document is 7"),
     ("a.jsonl", '{"text": "a"}\n{"text": "\\ud800"}\n{"text": "c"}', "line 2: the text holds broken"),
     ("a.jsonl", b'{"text": "a"}\n{"text": "\xff"}\n{"text": "c"}', "line 2: the bytes at offset 24"),

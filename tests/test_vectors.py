@@ -61,21 +61,21 @@ def close_relative(found, expected, share=1e-4):
 
 
 MOE_KEYS = {
-    **{"width": "dim", "layers": "n_layers", "dense_layers": "n_dense_layers", "heads": "n_heads"},
-    **{"mlp_width": "inter_dim", "expert_width": "moe_inter_dim", "experts": "n_routed_experts"},
-    **{"experts_per_token": "n_activated_experts", "shared_experts": "n_shared_experts", "route_scale": "route_scale"},
-    **{"q_rank": "q_lora_rank", "kv_rank": "kv_lora_rank", "plain_head_size": "qk_nope_head_dim"},
-    **{"rotary_head_size": "qk_rope_head_dim", "value_head_size": "v_head_dim", "rope_base": "rope_theta"},
-    **{"yarn_seq_len": "original_seq_len", "yarn_factor": "rope_factor", "yarn_mscale": "mscale"},
-    **{"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"},
-}
+    "width": "dim", "layers": "n_layers", "dense_layers": "n_dense_layers", "heads": "n_heads",
+    "mlp_width": "inter_dim", "expert_width": "moe_inter_dim", "experts": "n_routed_experts",
+    "experts_per_token": "n_activated_experts", "shared_experts": "n_shared_experts", "route_scale": "route_scale",
+    "q_rank": "q_lora_rank", "kv_rank": "kv_lora_rank", "plain_head_size": "qk_nope_head_dim",
+    "rotary_head_size": "qk_rope_head_dim", "value_head_size": "v_head_dim", "rope_base": "rope_theta",
+    "yarn_seq_len": "original_seq_len", "yarn_factor": "rope_factor", "yarn_mscale": "mscale",
+    "yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow",
+}  # fmt: skip
 MOE_NAMES = {
-    **{"tok_embeddings.": "embedding.", "output.": "head.", "layers.": "blocks.", "attn.": "attention."},
-    **{"attn_norm.": "attention_norm.", "ffn_norm.": "mlp_norm.", "ffn.": "mlp.", "gate.": "router."},
-    **{"wq.": "q.", "wq_a.": "q_down.", "wq_b.": "q.", "wkv_a.": "kv_down.", "wkv_b.": "kv_up.", "wo.": "out."},
-    **{"shared_experts.": "shared.", "experts.": "routed.", "fc1.": "gate.", "fc2.": "up.", "fc3.": "down."},
-    **{"w1.": "gate.", "w3.": "up.", "w2.": "down."},
-}
+    "tok_embeddings.": "embedding.", "output.": "head.", "layers.": "blocks.", "attn.": "attention.",
+    "attn_norm.": "attention_norm.", "ffn_norm.": "mlp_norm.", "ffn.": "mlp.", "gate.": "router.",
+    "wq.": "q.", "wq_a.": "q_down.", "wq_b.": "q.", "wkv_a.": "kv_down.", "wkv_b.": "kv_up.", "wo.": "out.",
+    "shared_experts.": "shared.", "experts.": "routed.", "fc1.": "gate.", "fc2.": "up.", "fc3.": "down.",
+    "w1.": "gate.", "w3.": "up.", "w2.": "down.",
+}  # fmt: skip
 
 
 def moe(vectors, variant=None, **changes):

@@ -1,6 +1,8 @@
 """All that raylm needs of Ray and cannot get through its public interface. Look here first when Ray is upgraded."""
 
 import logging
+import re
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +26,20 @@ def loopback_without_dashboard() -> Iterator[None]:
     """For `ray.init`. Even when switched off, the dashboard's process starts and probes clouds' metadata addresses."""
     with patch.object(Node, "start_api_server"), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
         yield
+
+
+@contextmanager
+def agents_that_die_with_us() -> Iterator[None]:
+    """If this process is killed, its cluster dies too, but for two agents that try to report that for a minute."""
+    (raylet,) = worker.global_worker.node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+    children = [it.as_dict(["pid", "cmdline"]) for it in psutil.Process(raylet.process.pid).children()]
+    agents = [it["pid"] for it in children if re.search(r"(Agent|agent\.py|agent/main\.py)\b", str(it["cmdline"]))]
+    watcher = ["sh", "-c", 'read _; kill -KILL "$@"', "sh", *map(str, agents)]  # Its input ends when we do.
+    with subprocess.Popen(watcher, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 @contextmanager

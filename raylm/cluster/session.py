@@ -128,6 +128,7 @@ class Cluster:
             if self.is_private:
                 with internals.loopback_without_dashboard():
                     ray.init("local", include_dashboard=False, **options)
+                self._closing.enter_context(internals.agents_that_die_with_us())
             else:
                 self._join(options)
         logging.getLogger("ray").info("The workers' own logs are in %s on each node.", internals.log_folder())

@@ -49,7 +49,7 @@ def trainer_for(job: Job, crew: Crew, workers: int, mailbox: Any, meeting: str |
         partial(_work, job, mailbox, meeting),
         torch_config=_MeetingInAFile() if meeting else TorchConfig(),
         scaling_config=ScalingConfig(num_workers=workers, use_gpu=crew.on_gpus, resources_per_worker=crew.resources),
-        run_config=RunConfig(
+        run_config=RunConfig(  # type: ignore[arg-type]
             name=job.run.place.name,
             storage_path=job.run.place.parent.path,
             storage_filesystem=job.run.place.filesystem,

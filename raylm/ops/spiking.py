@@ -66,7 +66,7 @@ def simulate_plain(
     neurons: Neurons, synapses: Tensor, phases: Tensor, clock: int, substeps: int
 ) -> tuple[Tensor, Neurons]:
     """`synapses` is [C, M, K, M] and `phases` [T, B, C, M]. Returns all spikes, [T·R, B, C, M], and the last state."""
-    raster = []
+    raster: list[Tensor] = []
     for token_phases in phases.unbind():
         for _ in range(substeps):
             neurons = substep_plain(neurons, synapses, token_phases, clock + len(raster))
@@ -158,7 +158,7 @@ class _Simulation(torch.autograd.Function):
         phases, weights = phases.detach(), synapses.flatten(2).mT.contiguous()
         spikes = _Ring(total + 1, state[0], count, count // 2)
         spikes.put(0, state[0])
-        saved = []
+        saved: list[Any] = []
         for step in range(total):
             drive = _by_row(spikes.neighbours(step) @ weights)
             state, needed = steps[0](drive, phases[step // substeps] + angle(clock + step), *state)

@@ -1,4 +1,4 @@
-"""Settings and weights as transformers' stock classes have them, in both directions. It does not import transformers."""
+"""Settings and weights as transformers' stock classes have them, in both directions, without importing it."""
 
 import re
 from collections.abc import Mapping

@@ -175,7 +175,7 @@ def load(space: str | os.PathLike[str] | Mapping[str, Any], *overrides: recipes.
 
 def _dimensions(tree: Any, prefix: str = "") -> dict[str, Any]:
     """Searched keys may be dotted or nested, and a bare list is a grid."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in tree.items() if isinstance(tree, Mapping) else ():
         value = bracketed(value)
         if isinstance(value, Mapping) and "." not in f"{prefix}{key}":
