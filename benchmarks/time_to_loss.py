@@ -7,16 +7,15 @@ from typing import NamedTuple
 
 from benchmarks.measure import Bench, alternate, execute, pretrain, show, show_ratio
 
-LARGER = ["model.width=128", "model.layers=3", "model.heads=4", "train.batch_size=24", "optim.lr=0.003"]
-LARGER += ["optim.weight_decay=0.03", "optim.momentum=0.9"]
-ON_A_GPU = ["model.width=384", "model.layers=6", "model.heads=6", "model.dropout=0.2", "data.seq_len=256"]
-ON_A_GPU += [
-    "train.batch_size=64",
-    "train.steps=1500",
-    "train.eval_every=250",
-    "optim.lr=0.002",
-    "optim.weight_decay=0.1",
-]
+LARGER = """
+    model.width=96 model.layers=3 model.heads=3 model.mlp_width=256 train.batch_size=24
+    optim.lr=0.004 optim.muon_lr_scale=5 optim.weight_decay=0.03 optim.momentum=0.9
+""".split()  # noqa: SIM905
+ON_A_GPU = """
+    model.width=384 model.layers=6 model.heads=6 model.kv_heads=6 model.mlp_width=1536 model.rope_base=10000
+    model.dropout=0.2 data.seq_len=256 train.batch_size=64 train.steps=1500 train.eval_every=250
+    optim.lr=0.002 optim.weight_decay=0.1
+""".split()  # noqa: SIM905
 
 
 class Result(NamedTuple):
