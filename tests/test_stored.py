@@ -1,0 +1,59 @@
+"""What a release stored opens in every later one. The samples are never rewritten: new versions go beside them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import raylm
+from tests.stored.write import PROMPT
+from tests.support import FAMILIES, ROOT, column, documents, sentences
+
+HERE = {"data.path": "dataset", "data.cache_dir": "cache"}
+
+
+@pytest.fixture(params=sorted(folder.name for folder in (ROOT / "tests/stored").glob("v[0-9]*")))
+def expected(request):
+    shutil.copytree(ROOT / "tests/stored" / request.param, ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_a_data_set_opens_whole_and_its_corpus_still_gives_the_same(expected):
+    stored = raylm.prepare("gpt/config.yaml", HERE)
+    assert sorted(documents(stored) + documents(stored, "validation")) == sorted(sentences(30))
+    again = raylm.prepare("gpt/config.yaml", HERE | {"data.path": "corpus.jsonl"})
+    assert again.path != stored.path and again.identity == stored.identity
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_folder_gives_the_same_logits(expected, family):
+    shutil.copytree(f"{family}/best", "alone")
+    assert raylm.load("alone").logits(PROMPT)[-1, :8].tolist() == pytest.approx(expected[family]["logits"], abs=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_stopped_run_goes_on_from_its_checkpoint(expected, cli, family):
+    here = [f"{key}={value}" for key, value in HERE.items()]
+    result = cli("pretrain", f"{family}/config.yaml", *here, f"run.dir={family}")
+    assert result.status == 0 and "step 4" in result.err, result.err
+    lines = Path(family, "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["train/loss"] for line in lines] == pytest.approx(expected[family]["losses"], abs=1e-4)
+
+
+def test_a_checkpoint_starts_a_branch(expected):
+    run = raylm.pretrain("gpt/config.yaml", HERE, "train.resume_from=gpt/checkpoints/step-4", "run.dir=branch")
+    assert column(run)[-2:] == pytest.approx(expected["gpt"]["losses"][-2:], abs=1e-4)
+
+
+def test_runs_and_a_sweep_are_reported(expected):
+    page = Path(raylm.report("sweep", *FAMILIES)).read_text(encoding="utf-8")
+    assert "trial-000" in page and "srcn" in page
+
+
+@pytest.mark.ray
+def test_a_sweep_goes_on_and_repeats_nothing(expected):
+    before = Path("sweep/trial-000/report.json").read_bytes()
+    trials = raylm.sweep("space.yaml", HERE, "run.dir=sweep", "sweep.trials=2")
+    assert list(trials["status"]) == ["completed"] * 2 and sorted(trials["optim.lr"]) == [0.001, 0.01]
+    assert Path("sweep/trial-000/report.json").read_bytes() == before
