@@ -69,7 +69,9 @@ def check(words):
             assert f"\n{target}:" in (ROOT / "Makefile").read_text()
         case ["pip", "install", *wanted]:
             extras = re.findall(r"\[(.*?)\]", " ".join(wanted))
-            assert all(f"\n{it} = [" in (ROOT / "pyproject.toml").read_text() for it in ",".join(extras).split(",") if it)
+            assert all(
+                f"\n{it} = [" in (ROOT / "pyproject.toml").read_text() for it in ",".join(extras).split(",") if it
+            )
         case ["source", script]:
             assert script == ".venv/bin/activate"
         case _:

@@ -52,8 +52,9 @@ def test_runs_and_a_sweep_are_reported(expected):
 
 
 @pytest.mark.ray
-def test_a_sweep_goes_on_and_repeats_nothing(expected):
+def test_a_sweep_goes_on_and_repeats_nothing(expected, capsys):
     before = Path("sweep/trial-000/report.json").read_bytes()
     trials = raylm.sweep("space.yaml", HERE, "run.dir=sweep", "sweep.trials=2")
     assert list(trials["status"]) == ["completed"] * 2 and sorted(trials["optim.lr"]) == [0.001, 0.01]
     assert Path("sweep/trial-000/report.json").read_bytes() == before
+    assert "experiment" not in capsys.readouterr().out  # Tune's banner.

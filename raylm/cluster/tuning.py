@@ -24,6 +24,7 @@ from raylm.sweeps.trial import PointRunner
 from raylm.training.run import Job
 
 _ENVIRONMENT = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # The new one prints a banner even when told to be silent.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",

@@ -19,7 +19,7 @@ PROMPT = "the cat"
 SMALLER = {
     "gpt": {"width": 8, "heads": 2, "kv_heads": 1, "mlp_width": 8, "style": "modern", "dropout": 0},
     "moe": {"width": 8, "mlp_width": 8, "expert_width": 4, "kv_rank": 4, "plain_head_size": 4, "value_head_size": 4},
-    "denoiser": {"width": 8, "layers": 1, "heads": 2, "dropout": 0},
+    "denoiser": {"width": 8, "layers": 1, "heads": 2},
     "rwkv7": {"width": 8, "head_size": 4},
     "srcn": {"columns": 4, "neurons": 4, "partners": 2, "width": 4, "mlp_width": 8},
 }
@@ -56,6 +56,8 @@ def main():
     Path("expected.json").write_text(json.dumps(expected, indent=1))
     for unneeded in ("unbroken", "cache"):
         shutil.rmtree(unneeded)
+    for unneeded in [*Path().rglob(".lock"), *Path().rglob("ray.log")]:
+        unneeded.unlink()
 
 
 if __name__ == "__main__":

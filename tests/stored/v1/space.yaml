@@ -1,0 +1,1 @@
+{"recipe": "gpt/config.yaml", "search": {"optim.lr": [0.001, 0.01]}, "sweep": {"trials": 1}}
