@@ -28,7 +28,7 @@ QUICK = ["cluster.workers=0", "train.steps=2", "data.tokenizer=byte"]
         (["optim.name=adam"], "should be 'adamw'"),
         (["train.steps=2", "train.epochs=1"], "train.steps and train.epochs"),
         (["train.checkpoint_every=soon"], "such as 90s"),
-        (["model.width=130"], "model.width=130 is not divisible by model.heads=4"),
+        (["model.width=129"], "model.width=129 is not divisible by model.heads=2"),
         (["model.family=gtp"], "Did you mean gpt?"),
         (["model.family=moe"], "moe-tiny"),
         (["cluster.workers=[3,1]"], "smaller number first"),
@@ -38,7 +38,7 @@ QUICK = ["cluster.workers=0", "train.steps=2", "data.tokenizer=byte"]
         (["data.path=nowhere.txt"], "nowhere.txt does not exist"),
         (["data.path=empty.txt"], "no document for the train split in"),
         (["data.path=broken.jsonl"], "broken.jsonl, line 2: this is not valid JSON"),
-        (["data.path=short.txt", "data.tokenizer=byte"], "has 10 tokens, and one row of data.seq_len=128 needs 129"),
+        (["data.path=short.txt", "data.tokenizer=byte"], "has 10 tokens, and one row of data.seq_len=64 needs 65"),
         (["train.init_from=./nowhere"], "nowhere does not exist"),
         (["train.resume_from=nowhere"], "no whole checkpoint"),
         (["run.dir=."], "is no run"),
@@ -80,7 +80,7 @@ def test_a_run_from_start_to_sample(cli, workshop):
     assert "is finished; there is nothing to train" in cli(*words).err
     assert "is finished" in cli("pretrain", run / "config.yaml", f"run.dir={run}").err
     refused = cli(*words, f"run.dir={run}", "optim.lr=0.5")
-    assert refused.status == 2 and "optim.lr was 0.004 and is now 0.5" in refused.err
+    assert refused.status == 2 and "optim.lr was 0.005 and is now 0.5" in refused.err
     refused = cli(*words, f"run.dir={run}", "data.min_length=30")
     assert refused.status == 2 and "the data differs" in refused.err
     assert before == {file: file.stat().st_mtime_ns for file in before}
