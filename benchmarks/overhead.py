@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from benchmarks.measure import Bench, alternate, execute, pretrain, show, show_ratio
 
-SETTINGS = ["gpt-tiny", "cluster.threads=1", "train.batch_size=64", "train.micro_batch_size=16", "train.steps=14"]
+SETTINGS = ["gpt-tiny", "cluster.threads=1", "train.batch_size=64", "train.micro_batch_size=16", "train.steps=60"]
 SETTINGS += ["train.log_every=1", "train.sample_every=0", "train.eval_rows=2", "data.validation_fraction=0.002"]
 EMPTY_TRAINER = """
 import sys, time, ray
