@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,14 +38,21 @@ def run(bench: Bench) -> None:
         began = execute("-c", EMPTY_TRAINER, bench.folder).began
         return Result(float((bench.folder / "began").read_text()) - began)
 
+    def apart(number: int) -> Result:
+        """The most that two workers could give: two runs that never wait for each other, at the slower one's pace."""
+        with ThreadPoolExecutor() as pool:
+            both = pool.map(lambda name: _train(bench.folder / f"{name}-{number}", 0), "ab")
+        return Result(0, 0, 2 * min(result.tokens_per_s for result in both))
+
     variants = {
         f"cluster.workers={n}": lambda number, n=n: _train(bench.folder / f"{n}-{number}", n) for n in (0, 1, 2)
     }
-    *trained, trivial = alternate(variants | {"empty": empty}, bench.repeats).values()
-    here, one, two = ([result.tokens_per_s for result in rounds] for rounds in trained)
+    *trained, trivial = alternate(variants | {"apart": apart, "empty": empty}, bench.repeats).values()
+    here, one, two, ceiling = ([result.tokens_per_s for result in rounds] for rounds in trained)
     show("In-process, tokens/s", here, ",.0f")
     show_ratio("Ray Train against in-process", one, here)
     show_ratio("Two workers against one", two, one)
+    show_ratio("Two separate in-process runs against one", ceiling, here)
     theirs = [result.start_seconds for result in trivial]
     show("Seconds to an empty TorchTrainer's first line", theirs)
     starts = [result.start_seconds - result.first_step_seconds for result in trained[1]]

@@ -1,10 +1,13 @@
 """One group of Ray Train workers, each of which runs the loop."""
 
+import os
 import re
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -82,6 +85,7 @@ def _work(job: Job, mailbox: Any, meeting: str | None) -> None:
         if meeting and team.size > 1:
             backend = "nccl" if team.device.type == "cuda" else "gloo"
             dist.init_process_group(backend, f"file://{meeting}", rank=team.rank, world_size=team.size)
+        _calm_gloo()
         finished = loop.train(job, team, Hooks(tell, stop.done, _report_checkpoint))
     except Exception as error:
         if isinstance(error, RaylmError):
@@ -94,6 +98,15 @@ def _work(job: Job, mailbox: Any, meeting: str | None) -> None:
         raise
     if team.is_leader:
         ray.get(mailbox.post.remote(Ended(finished)))
+
+
+def _calm_gloo() -> None:
+    """Gloo's socket thread preempts the sender and then spins on its lock, which on busy cores costs each exchange a
+    time slice. Linux lets no batch thread preempt."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):
+            if name.read_bytes().startswith(b"gloo_tcp_loop"):
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def is_transient(error: Exception) -> bool:
