@@ -43,9 +43,9 @@ def run(bench: Bench) -> None:
         show(f"Seconds from killing a {victim} ({len(seconds)} times) to a step beyond the last logged", seconds)
 
 
-def _losses(folder: Path) -> list[tuple[int, float]]:
+def _losses(folder: Path) -> list[tuple[int, float | None]]:
     lines = (folder / "metrics.jsonl").read_text().splitlines()
-    return [(record["step"], record["train/loss"]) for record in map(json.loads, lines)]
+    return [(record["step"], record.get("train/loss")) for record in map(json.loads, lines)]
 
 
 def _torment(
