@@ -1,7 +1,7 @@
 # The training masks. Every trial is scored on the same validation masks.
 recipe: denoiser-tiny
 metric: val/loss
-settings: {model.layers: 2, train.batch_size: 16, train.steps: 200, train.eval_every: 50, cluster.workers: 0}
+settings: {data.seq_len: 16, train.steps: 700, train.eval_every: 350, cluster.workers: 0}
 search:
   model.mask_rate_min: {uniform: [0.02, 0.3]}
   model.mask_rate_max: {uniform: [0.5, 1.0]}
