@@ -25,8 +25,8 @@ from datatrove.pipeline.tokens import DocumentTokenizer
 
 if __name__ == "__main__":
     corpus, tokenizer, out, cores = sys.argv[1:]
-    steps = [JsonlReader(corpus), DocumentTokenizer(out, tokenizer, "<|endoftext|>", shuffle_documents=False)]
-    LocalPipelineExecutor(steps, tasks=int(cores), logging_dir=f"{out}-logs").run()
+    tokenize = DocumentTokenizer(out, tokenizer, eos_token="<|endoftext|>", shuffle_documents=False)
+    LocalPipelineExecutor([JsonlReader(corpus), tokenize], tasks=int(cores), logging_dir=f"{out}-logs").run()
 """
 
 
