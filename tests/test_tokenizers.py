@@ -119,6 +119,7 @@ fragments = [
     "宋",
     ".",
     "<|endoftext|>",
+    "<|unused|>",
 ]
 texts = st.lists(st.sampled_from([*fragments, "\x1c", "\x85", "\xa0", "\u3000"]) | st.characters(codec="utf-8")).map(
     "".join

@@ -89,7 +89,9 @@ def _by_tiktoken(spec: Spec, backend: tokenizers.Tokenizer) -> Encoder | None:
         return None
     to_bytes = str.maketrans(BYTE_OF_SYMBOL)
     ranks = {token.translate(to_bytes).encode("latin-1"): rank for rank, token in enumerate(ranked)}
-    encoding = tiktoken.Encoding("raylm", pat_str=_WORDS, mergeable_ranks=ranks, special_tokens={})
+    # Never allowed, so it stays text. With no special token, tiktoken finds an empty one at each byte: half the speed.
+    unused = {"<|unused|>": len(ranks)}
+    encoding = tiktoken.Encoding("raylm", pat_str=_WORDS, mergeable_ranks=ranks, special_tokens=unused)
     id_of_rank = np.array([vocab[token] for token in ranked], np.uint32)
 
     def encode(text: str) -> np.ndarray | None:

@@ -13,7 +13,7 @@ from raylm.data.files import File
 
 UNIT_BYTES = 16 << 20
 MOST_UNITS = 4096  # Units grow with the corpus beyond this, since each worker maps every shard.
-FILES_IN_A_UNIT = 2000
+FILES_IN_A_UNIT = 500  # Opening a file takes time too, above all in an object store.
 
 # A word ends before a space or line end that follows a visible character. GPT-2's pre-tokenizer cuts there too: none
 # of its pieces runs from a visible character into white space, and none looks back.
