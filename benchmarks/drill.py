@@ -40,7 +40,7 @@ def run(bench: Bench) -> None:
             sys.exit(f"{family}: the log differs from the unbroken run's.")
         print(f"{family}: {KILLS} kills ({', '.join(victims)}); weights and log equal the unbroken run's", flush=True)
     for victim, seconds in recoveries.items():
-        show(f"Seconds from killing a {victim} ({len(seconds)} times) to a step beyond the last logged", seconds)
+        show(f"Seconds from killing the {victim} ({len(seconds)} times) to a step beyond the last logged", seconds)
 
 
 def _losses(folder: Path) -> list[tuple[int, float | None]]:
