@@ -13,6 +13,7 @@ from raylm.data.feed import Feed
 from raylm.errors import UserError
 from raylm.section import flatten, nest
 from raylm.storage import Place
+from raylm.terminal import tracked
 from raylm.training.model_folder import ModelFolder
 
 _SETTABLE = ("data.", "cluster.", "train.micro_batch_size", "train.precision")
@@ -91,7 +92,12 @@ class Scoring:
         wanted = self.config.train.precision
         precision = "fp32" if wanted == "auto" else hardware.precision_on(team.device, wanted)
         model = model.double() if precision == "fp64" else model
-        shares = {split: evaluation.own_sums(model, feed, split, team, precision) for split in self.splits(dataset)}
+        shares = {
+            split: evaluation.own_sums(
+                model, feed, split, team, precision, track=lambda batches: tracked(batches, "Scoring", len(batches))
+            )
+            for split in self.splits(dataset)
+        }
         return {split: {name: Team().add_up(sums) for name, sums in it.items()} for split, it in shares.items()}
 
     def result(self, dataset: Dataset, shares: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Scoring held-out rows and writing samples. Neither changes anything that training depends on."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -38,15 +38,31 @@ def evaluate(
 
 
 def own_sums(
-    model: Family, feed: Feed, split: str, team: Team, precision: str, most_rows: int | None = None
+    model: Family,
+    feed: Feed,
+    split: str,
+    team: Team,
+    precision: str,
+    most_rows: int | None = None,
+    track: Callable[[list[slice]], Iterable[slice]] = iter,
 ) -> dict[str, Sums]:
-    """This worker's share, by source."""
+    """This worker's share, by source. `track` may show the way through its micro-batches."""
     train = feed.config.train
     size = train.micro_batch_size or -(-train.batch_size // team.size)
     counts = torch.from_numpy(feed.unigram_counts).to(team.device, torch.float64) + 1
     unigram = (counts / counts.sum()).log()
+
+    def sums_of(rows: Rows) -> Sums:
+        count = min(len(rows), most_rows or len(rows))
+        sums: Sums = {}
+        shares = team.deal(count, size)
+        for share in track(shares or [slice(0, 1)]):  # A worker without rows still needs sums of the right shape.
+            numbers = [index * len(rows) // count for index in range(share.start, share.stop)]
+            add_into(sums, model.evaluate([rows[number] for number in numbers], numbers, unigram))
+        return sums if shares else {key: torch.zeros_like(value) for key, value in sums.items()}
+
     with inference(model, precision):
-        return {name: _sums(model, rows, unigram, team, size, most_rows) for name, rows in feed.held_out(split).items()}
+        return {name: sums_of(rows) for name, rows in feed.held_out(split).items()}
 
 
 def metrics_of(model: Family, dataset: Dataset, split: str, by_source: dict[str, Sums]) -> dict[str, float]:
@@ -61,16 +77,6 @@ def metrics_of(model: Family, dataset: Dataset, split: str, by_source: dict[str,
     return metrics | {
         f"{name}/loss": model.evaluation_metrics(sums)["loss"] for name, sums in by_source.items() if name
     }
-
-
-def _sums(model: Family, rows: Rows, unigram: torch.Tensor, team: Team, size: int, most_rows: int | None) -> Sums:
-    count = min(len(rows), most_rows or len(rows))
-    sums: Sums = {}
-    shares = team.deal(count, size)
-    for share in shares or [slice(0, 1)]:  # A worker without rows still needs sums of the right shape.
-        numbers = [index * len(rows) // count for index in range(share.start, share.stop)]
-        add_into(sums, model.evaluate([rows[number] for number in numbers], numbers, unigram))
-    return sums if shares else {key: torch.zeros_like(value) for key, value in sums.items()}
 
 
 def sample(model: Family, tokenizer: Tokenizer, prompt: str, precision: str) -> str:
