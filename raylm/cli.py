@@ -1,5 +1,6 @@
 """The command line. Exit status: 0 done, 2 the user's mistake, 130 stopped, 1 anything else."""
 
+import io
 import json
 import os
 import re
@@ -175,6 +176,8 @@ def recipes(name: Annotated[str | None, Argument(metavar="[RECIPE]")] = None) ->
 
 def main(arguments: Sequence[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # What its encoding lacks is escaped, as on standard error.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="raylm")
     except RaylmError as error:

@@ -105,6 +105,13 @@ def test_prepare_shows_counts_and_rows(cli):
     assert "one<|endoftext|>two<|endoftext|>" in cli(*words, "--show", 1).out
 
 
+def test_a_terminal_without_unicode_gets_escapes(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    words = [f"data.path={write_jsonl('a.jsonl', ['çağ'] * 9)}", "data.validation_fraction=0", *QUICK, "--show", "1"]
+    shown = subprocess.run([sys.executable, "-m", "raylm", "prepare", *words], capture_output=True, check=True)
+    assert rb"\xe7a\u011f" in shown.stdout
+
+
 def test_plan_agrees_with_the_run_and_writes_nothing(cli, workshop):
     report = workshop.trained().report
     planned = json.loads(cli("plan", workshop.recipe_file(), "--json").out)
