@@ -2,6 +2,7 @@
 
 import time
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import torch
@@ -49,13 +50,18 @@ def device_name(device: torch.device) -> str:
 
 
 def peak_flops(device: torch.device, precision: str) -> float:
-    """From the table for a known GPU; otherwise the fastest of a few large products, with this worker's threads."""
+    """From the table for a known GPU; otherwise the fastest of repeated large products, with this worker's threads."""
     if precision in ("bf16", "fp16") and device_name(device) in GPU_TFLOPS:
         return GPU_TFLOPS[device_name(device)] * 1e12
+    return _measured_flops(device, precision, torch.get_num_threads())
+
+
+@cache
+def _measured_flops(device: torch.device, precision: str, threads: int) -> float:
     size = 8192 if device.type == "cuda" else 768
     matrix = torch.rand(size, size, generator=torch.Generator()).to(device, DTYPES[precision])
     result, times = torch.empty_like(matrix), list[float]()
-    while len(times) < 6 and sum(times) < 0.5:
+    while len(times) < 2 or sum(times) < 0.3:  # Long enough to outlast a warm-up or a moment on a busy core.
         began = time.perf_counter()
         torch.mm(matrix, matrix, out=result)[0, 0].item()  # The read waits for a GPU.
         times.append(time.perf_counter() - began)
