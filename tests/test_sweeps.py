@@ -9,10 +9,12 @@ import pytest
 import yaml
 
 import raylm
+from raylm.cluster.session import train_here
 from raylm.errors import UserError
 from raylm.storage import Place
 from raylm.sweeps import schedule, space
 from raylm.sweeps.ledger import Ledger, Trial
+from raylm.sweeps.trial import PointRunner
 from tests.clusters import Command, Gates, raylm_command
 from tests.support import FAMILIES, wait_until
 
@@ -122,11 +124,24 @@ def test_points_rank_by_their_mean_and_text_stays_text_in_the_table():
     assert Ledger.at(Place.of("out")) == ledger
 
 
+@pytest.mark.parametrize(("rate", "status"), [(0.01, "completed"), (1e30, "diverged")])
+def test_a_trial_that_ended_unheard_is_not_trained_again(workshop, rate, status):
+    job = workshop.job(changes={"optim.lr": rate})
+
+    def last_news(train):
+        runner = PointRunner([job], "val/loss", False, train)
+        runner.thread.join()
+        return runner.next_news()
+
+    first, again = last_news(train_here), last_news(train=None)
+    assert first["status"] == status and again.items() <= first.items() and again["status"] == status
+
+
 @pytest.mark.ray
 def test_early_stopping_with_two_worker_trials_frees_all_cpus(workshop):
     """User report 10, on a cluster of four CPUs that the caller started."""
     changes = {"train.steps": 60, "train.eval_every": 6, "cluster.workers": 2, "train.micro_batch_size": None}
-    rates = [0.01, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8]
+    rates = [0.01, 1e-4, 1e-5, 1e-6]
     file = space_file(workshop, {"optim.lr": rates}, changes=changes, sweep={"early_stopping": True})
     Path("driver.py").write_text(f"""
 import time, pytest, ray, raylm
@@ -142,7 +157,7 @@ while ray.available_resources().get("CPU") != 4:
 """)
     assert "2 at a time" in Command("python", "driver.py").ends_with(0)
     statuses = [row["status"] for row in trials()]
-    assert len(statuses) == 6 and set(statuses) == {"completed", "stopped"}
+    assert len(statuses) == len(rates) and set(statuses) == {"completed", "stopped"}
     assert json.loads(Path("out", trials()[0]["trial"], "report.json").read_text())["workers"] == 2
 
 

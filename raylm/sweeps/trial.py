@@ -47,7 +47,7 @@ class PointRunner:
             self.progress = {"trial": job.run.place.name}
             try:
                 with locked_in_turn(job.run.place):  # The trial of a killed sweep may take a moment to die.
-                    if not job.run.is_completed:
+                    if not job.run.report:  # One may have ended before the ledger of a killed sweep heard of it.
                         see_through(job, self.train, self._listener(job), self.stop)
                 outcome = self._result(job)
             except Stopped:
@@ -89,6 +89,8 @@ class PointRunner:
 
     def _result(self, job: Job) -> News:
         report = job.run.report
+        if report["status"] == "diverged":
+            raise Diverged(report["reason"])
         last = job.run.metrics[-1] | {f"val/{key}": value for key, value in (report["val"] or {}).items()}
         if self.metric not in last:
             raise UserError(f"There is no metric {self.metric}. Choose from {', '.join(last)}.")
