@@ -1,6 +1,8 @@
 """All that raylm needs of Ray and cannot get through its public interface. Look here first when Ray is upgraded."""
 
+import atexit
 import logging
+import os
 import re
 import subprocess
 from collections.abc import Iterator
@@ -66,6 +68,17 @@ def drop_placement_group_cleaner(trainer: Any) -> None:
     """Its actor needs the dashboard. Without one it only slows the start, and logs a warning each second."""
     usual = trainer._create_default_callbacks
     trainer._create_default_callbacks = lambda: [it for it in usual() if "Cleaner" not in type(it).__name__]
+
+
+def controller_without_teardown() -> Any:
+    """A callback for Ray Train's controller. When all is done, Ray's C++ destructors can deadlock and orphan it."""
+    from ray.train.v2._internal.execution.callback import ControllerCallback
+
+    class SkipTeardown(ControllerCallback):
+        def after_controller_start(self, train_run_context: Any) -> None:
+            atexit.register(os._exit, 0)
+
+    return SkipTeardown()
 
 
 def log_folder() -> str:

@@ -18,6 +18,7 @@ from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 
+from raylm.cluster import internals
 from raylm.cluster.crew import Crew
 from raylm.cluster.mailbox import Arrived, Ended, Failed
 from raylm.errors import RaylmError
@@ -58,6 +59,7 @@ def trainer_for(job: Job, crew: Crew, workers: int, mailbox: Any, meeting: str |
             storage_filesystem=job.run.place.filesystem,
             # Ray would retry bugs too, and never forget a failure. The supervisor decides instead.
             failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
+            callbacks=[internals.controller_without_teardown()],
         ),
     )
 
