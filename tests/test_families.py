@@ -45,6 +45,14 @@ class TestSampling:
 
 
 class TestGPT:
+    @pytest.mark.parametrize("tied", [True, False])
+    def test_the_modern_style_starts_near_a_uniform_guess(self, workshop, tied):
+        shape = {"model.style": "modern", "model.tied": tied, "model.width": 512, "model.layers": 1}
+        model = workshop.job(changes=shape).blueprint.build()
+        ids = random_ids(4, 24, model.vocabulary.size)
+        loss = torch.nn.functional.cross_entropy(model(ids)[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+        assert loss < math.log(model.vocabulary.size) + 0.5
+
     def test_dropout_is_on_in_training_only(self):
         model, ids = random_model(dropout=0.5), random_ids(2, 8)
         assert torch.equal(model(ids), model(ids))

@@ -116,6 +116,8 @@ class GPT(Family):
         if is_modern and self.head is not None:
             self.embedding.weight.normal_()
             self.head.weight.zero_()
+        elif is_modern:  # The features start as the token's own embedding, so a larger one would predict a repeat.
+            self.embedding.weight.normal_(std=0.005)
 
     @property
     def output_matrix(self) -> Tensor:
