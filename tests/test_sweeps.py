@@ -141,7 +141,7 @@ def test_a_trial_that_ended_unheard_is_not_trained_again(workshop, rate, status)
 def test_early_stopping_with_two_worker_trials_frees_all_cpus(workshop):
     """User report 10, on a cluster of four CPUs that the caller started."""
     changes = {"train.steps": 60, "train.eval_every": 6, "cluster.workers": 2, "train.micro_batch_size": None}
-    rates = [0.01, 1e-4, 1e-5, 1e-6]
+    rates = [0.01, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8]
     file = space_file(workshop, {"optim.lr": rates}, changes=changes, sweep={"early_stopping": True})
     Path("driver.py").write_text(f"""
 import time, pytest, ray, raylm
@@ -157,7 +157,7 @@ while ray.available_resources().get("CPU") != 4:
 """)
     assert "2 at a time" in Command("python", "driver.py").ends_with(0)
     statuses = [row["status"] for row in trials()]
-    assert len(statuses) == len(rates) and set(statuses) == {"completed", "stopped"}
+    assert len(statuses) == 6 and set(statuses) == {"completed", "stopped"}
     assert json.loads(Path("out", trials()[0]["trial"], "report.json").read_text())["workers"] == 2
 
 
