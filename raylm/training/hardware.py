@@ -58,6 +58,7 @@ def peak_flops(device: torch.device, precision: str) -> float:
 
 @cache
 def _measured_flops(device: torch.device, precision: str, threads: int) -> float:
+    """`threads` only keys the cache: one process may train several runs, each with its own number."""
     size = 8192 if device.type == "cuda" else 768
     matrix = torch.rand(size, size, generator=torch.Generator()).to(device, DTYPES[precision])
     result, times = torch.empty_like(matrix), list[float]()
