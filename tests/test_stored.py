@@ -41,6 +41,25 @@ def test_a_stopped_run_goes_on_from_its_checkpoint(expected, cli, family):
     assert [json.loads(line)["train/loss"] for line in lines] == pytest.approx(expected[family]["losses"], abs=1e-4)
 
 
+@pytest.mark.parametrize("name", ["mixture", "continued", "own"])
+def test_the_command_that_began_a_run_resumes_it(expected, cli, name):
+    """A mixture, a run begun with `train.init_from`, and a user's own `Family`."""
+    sample = json.loads(Path("commands.json").read_text())[name]
+    assert raylm.load(name).logits(PROMPT)[-1, :8].tolist() == pytest.approx(sample["logits"], abs=1e-4)
+    result = cli("pretrain", *sample["command"], f"run.dir={name}")
+    assert result.status == 0 and "step 4" in result.err, result.err
+    lines = Path(name, "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["train/loss"] for line in lines] == pytest.approx(sample["losses"], abs=1e-4)
+
+
+def test_a_users_family_generates_from_its_model_folder_alone(expected):
+    Path("own_family.py").unlink()
+    model = raylm.load("own")
+    ids = model.encode(PROMPT)
+    generated = model.generate(ids, max_tokens=5, temperature=0, stop_at_end=False)
+    assert generated[len(ids) :] == model.logits(generated[:-1])[len(ids) - 1 :].argmax(1).tolist()
+
+
 def test_a_checkpoint_starts_a_branch(expected):
     run = raylm.pretrain("gpt/config.yaml", HERE, "train.resume_from=gpt/checkpoints/step-4", "run.dir=branch")
     assert column(run)[-2:] == pytest.approx(expected["gpt"]["losses"][-2:], abs=1e-4)

@@ -37,23 +37,50 @@ def settings(family):
     }
 
 
-def main():
+# Runs that begin in other ways, by the arguments of `raylm pretrain` that begin them.
+COMMANDS = {
+    "mixture": [
+        "gpt/config.yaml",
+        "data.mixture.words.path=corpus.jsonl",
+        "data.mixture.words.weight=3",
+        "data.mixture.digits.path=digits.jsonl",
+    ],
+    "continued": ["gpt/config.yaml", "train.init_from=gpt", "data.path=digits.jsonl"],
+    "own": ["gpt/config.yaml", "model.family=own_family.py:Own", "model.width=8", "data.path=corpus.jsonl"],
+}
+
+
+def write_run(config, name):
+    """Writes a run that was stopped at step 4. Returns its logits, and the losses of the same run unbroken."""
+    draft = Draft.of(recipe.load(config, f"run.dir={name}"))
+    job = draft.job(name, draft.prepare(map))
+    job.run.open(job)
+    support.work(job, stop_at=4)
+    unbroken = raylm.pretrain(config, f"run.dir=unbroken/{name}")
+    return {"logits": raylm.load(name).logits(PROMPT)[-1, :8].tolist(), "losses": support.column(unbroken)}
+
+
+def write_families():
     support.write_jsonl("corpus.jsonl", support.sentences(30))
     expected = {}
     for family in support.FAMILIES:
-        config = recipe.load(raylm.Config.checked(nest(recipe.parse([settings(family)]))), f"run.dir={family}")
-        draft = Draft.of(config)
-        job = draft.job(family, draft.prepare(map))
-        job.run.open(job)
-        support.work(job, stop_at=4)
-        unbroken = raylm.pretrain(config, f"run.dir=unbroken/{family}")
-        logits = raylm.load(family).logits(PROMPT)[-1, :8].tolist()
-        expected[family] = {"logits": logits, "losses": support.column(unbroken)}
-    shutil.copytree(job.dataset.path, "dataset")
+        config = raylm.Config.checked(nest(recipe.parse([settings(family)])))
+        expected[family] = write_run(config, family)
+    shutil.copytree(raylm.prepare(config).path, "dataset")
     space = {"recipe": "gpt/config.yaml", "search": {"optim.lr": [0.001, 0.01]}, "sweep": {"trials": 1}}
     Path("space.yaml").write_text(json.dumps(space))
     raylm.sweep("space.yaml", "run.dir=sweep")
     Path("expected.json").write_text(json.dumps(expected, indent=1))
+
+
+def write_commands():
+    support.write_jsonl("digits.jsonl", [f"{number} 0123456789 {number}" for number in range(20)])
+    shutil.copy(Path(__file__).with_name("own_family.py"), ".")
+    expected = {name: {"command": words} | write_run(recipe.load(*words), name) for name, words in COMMANDS.items()}
+    Path("commands.json").write_text(json.dumps(expected, indent=1))
+
+
+def tidy():
     for unneeded in ("unbroken", "cache"):
         shutil.rmtree(unneeded)
     for unneeded in [*Path().rglob(".lock"), *Path().rglob("ray.log")]:
@@ -62,4 +89,6 @@ def main():
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
-    main()
+    write_families()
+    write_commands()
+    tidy()
