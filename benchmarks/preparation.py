@@ -13,9 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import Bench, Finished, alternate, execute, show, show_ratio
-from raylm import hub
 from raylm.data import shards
-from raylm.storage import Place
+from raylm.storage import Place, hub
 
 DATATROVE = """
 import sys

@@ -67,8 +67,8 @@ def sweep(space: Path | Mapping[str, Any], *overrides: Override) -> pd.DataFrame
 
 def stop(run: Path | Run) -> bool:
     """Ask a run or a sweep to checkpoint and end. False if nothing is working on it."""
-    from raylm.lock import LOCK, is_locked
     from raylm.stopping import STOP
+    from raylm.storage.lock import LOCK, is_locked
 
     place = Place.of(_path(run))
     if not any((place / name).exists() for name in (LOCK, "run.json", "sweep.json")):

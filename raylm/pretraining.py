@@ -9,10 +9,10 @@ from raylm.cluster.session import Cluster
 from raylm.config import Config
 from raylm.errors import Diverged, RaylmError, Stopped
 from raylm.jobs import Draft
-from raylm.lock import locked
 from raylm.monitor import Monitor, data_facts, result_facts
 from raylm.stopping import stop_requests
 from raylm.storage import storage_root
+from raylm.storage.lock import locked
 from raylm.terminal import facts, say
 from raylm.training.events import Listener
 from raylm.training.run import Job, Run

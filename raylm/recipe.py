@@ -10,12 +10,11 @@ from typing import Any
 
 import yaml
 
-from raylm import hub
 from raylm.config import BUILT_IN_CORPUS, LENGTHS, Config
 from raylm.errors import UserError
 from raylm.models.settings import FAMILIES
 from raylm.section import flatten, nest, suggestion
-from raylm.storage import Place, is_uri
+from raylm.storage import Place, hub, is_uri
 
 DEFAULT = "gpt-tiny"
 Recipe = str | os.PathLike[str] | Config

@@ -16,10 +16,9 @@ from pathlib import Path
 import pytest
 
 import raylm
-from raylm import lock, storage
 from raylm.data.dataset import Dataset
 from raylm.errors import StorageError, UserError
-from raylm.storage import Place, digest
+from raylm.storage import Place, digest, lock
 from raylm.training.run import Run
 from tests.clusters import Gates, raylm_command
 from tests.support import assert_same_weights, free_port, results, work
@@ -81,7 +80,7 @@ def test_no_space_left_is_one_plain_message(workshop, cli, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     recipe = workshop.recipe_file()
-    monkeypatch.setattr(storage, "_sync", full)
+    monkeypatch.setattr("raylm.storage.place._sync", full)
     result = cli("pretrain", recipe)
     assert result.status == 1 and "No space left on device" in result.err and "Traceback" not in result.err
 

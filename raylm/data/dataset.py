@@ -12,11 +12,10 @@ from typing import Any
 import filelock
 
 from raylm.data import shards, tokenizer
-from raylm.data.documents import not_visible
 from raylm.data.shards import Packed, Shard
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError, check_version
-from raylm.storage import Place, digest
+from raylm.storage import Place, digest, not_visible
 from raylm.vocabulary import Vocabulary
 
 MANIFEST = "manifest.json"

@@ -1,7 +1,6 @@
 """The documents of a work unit: each exactly once and unaltered, or a message that says what is wrong and where."""
 
 import json
-import socket
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +13,7 @@ from raylm.data.decoding import line_at, text_blocks
 from raylm.data.records import Bad, Unreadable
 from raylm.data.units import Reading, Span, Unit, byte_range, last_word_end
 from raylm.errors import UserError
-from raylm.storage import Place
+from raylm.storage import not_visible
 
 HEAD = 1 << 16  # A document's split follows from this many of its first characters.
 PIECE = 1 << 19
@@ -35,13 +34,6 @@ def read(unit: Unit, counts: Counter[str]) -> Iterator[Document]:
             yield from _read_span(span, unit.reading, counts)
         except FileNotFoundError:
             raise not_visible(span.file.place) from None
-
-
-def not_visible(place: Place) -> UserError:
-    return UserError(
-        f"{place} cannot be seen from the node {socket.gethostname()}. All nodes need the data, the cache and the run "
-        "folder: put them on a shared disk or in an object store, through data.path and RAYLM_STORAGE."
-    )
 
 
 def _read_span(span: Span, reading: Reading, counts: Counter[str]) -> Iterator[Document]:

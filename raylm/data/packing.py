@@ -8,12 +8,11 @@ from functools import lru_cache
 import numpy as np
 
 from raylm.data import shards
-from raylm.data.documents import not_visible
 from raylm.data.selection import Selection
 from raylm.data.shards import Packed, Shard
 from raylm.data.tokenizer import Tokenizer
 from raylm.data.units import Unit
-from raylm.storage import Place
+from raylm.storage import Place, not_visible
 from raylm.vocabulary import Vocabulary
 
 RECEIPTS = "receipts"

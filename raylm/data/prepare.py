@@ -16,8 +16,8 @@ from raylm.data.shards import Shard
 from raylm.data.tokenizer import Tokenizer
 from raylm.data.units import Unit, unit_bytes
 from raylm.errors import UserError
-from raylm.lock import locked_in_turn
 from raylm.storage import Place, digest, storage_root
+from raylm.storage.lock import locked_in_turn
 from raylm.terminal import plural, say, size, tracked, warn
 
 # Below these sizes, work stays in this process: it is over, and mistakes are known, before a cluster could start.

@@ -13,11 +13,10 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
 
-from raylm import hub
 from raylm.data import fast_encoding
 from raylm.data.units import WORD_END
 from raylm.errors import UserError
-from raylm.storage import Place
+from raylm.storage import Place, hub
 from raylm.vocabulary import Vocabulary
 
 FILE = "tokenizer.json"

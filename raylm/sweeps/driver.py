@@ -13,9 +13,9 @@ from raylm.cluster.session import Cluster
 from raylm.config import seconds_in
 from raylm.errors import RaylmError, Stopped
 from raylm.jobs import Draft
-from raylm.lock import locked
 from raylm.stopping import stop_requests
 from raylm.storage import Place, digest, storage_root
+from raylm.storage.lock import locked
 from raylm.sweeps import schedule
 from raylm.sweeps.ledger import Ledger, Trial
 from raylm.sweeps.space import Space

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from raylm.data.documents import not_visible
-from raylm.storage import Place
+from raylm.storage import Place, not_visible
 from raylm.training import checkpoints
 from raylm.training.checkpoints import Checkpoint, Progress
 from raylm.training.events import Event, Hooks, Notice, Recorded, Sampled, Saved

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import shutil
+import socket
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -265,3 +266,10 @@ def storage_root() -> Place:
 def in_uploaded_folder() -> bool:
     """Whether this is a job's copy of `--working-dir`, which Ray deletes with all that was written to it."""
     return "working_dir_files" in Path.cwd().parts
+
+
+def not_visible(place: Place) -> UserError:
+    return UserError(
+        f"{place} cannot be seen from the node {socket.gethostname()}. All nodes need the data, the cache and the run "
+        "folder: put them on a shared disk or in an object store, through data.path and RAYLM_STORAGE."
+    )
