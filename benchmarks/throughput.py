@@ -15,13 +15,13 @@ import transformers
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.measure import Bench, alternate, show, show_ratio
-from raylm import recipe
-from raylm.config import Config
 from raylm.models import rwkv7
 from raylm.models.blueprint import Blueprint
 from raylm.models.family import Batch
 from raylm.ops import cross_entropy, spiking, squared_relu, wkv
 from raylm.results import transformers_layout
+from raylm.settings import recipe
+from raylm.settings.config import Config
 from raylm.training import hardware
 from raylm.training.learner import Learner
 from raylm.training.team import Team

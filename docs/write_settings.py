@@ -7,10 +7,8 @@ import json
 import typing
 from pathlib import Path
 
-from raylm import config
-from raylm.models import settings
-from raylm.section import Section
-from raylm.sweeps import space
+from raylm.settings import config, families, sampling, space
+from raylm.settings.section import Section
 
 INTRODUCTION = """# Settings
 
@@ -42,13 +40,13 @@ SECTIONS: dict[str, type[Section]] = {
     "`cluster`": config.ClusterSettings,
     "`run`": config.RunSettings,
     "`wandb`": config.WandbSettings,
-    "`model`": settings.ModelSettings,
-    **{f"`model` of {name}": kind for name, kind in settings.FAMILIES.items()},
-    "`model` of your own family": settings.OwnSettings,
+    "`model`": families.ModelSettings,
+    **{f"`model` of {name}": kind for name, kind in families.FAMILIES.items()},
+    "`model` of your own family": families.OwnSettings,
     "`sweep` in a space": space.SweepSettings,
     "`search.KEY` in a space": space.Dimension,
-    "Generation": settings.Sampling,
-    "Generation by a denoiser": settings.Filling,
+    "Generation": sampling.Sampling,
+    "Generation by a denoiser": sampling.Filling,
 }
 
 

@@ -5,24 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raylm.api import evaluate, export, load, plan, prepare, pretrain, report, stop, sweep
-    from raylm.config import Config
     from raylm.data.dataset import Dataset
     from raylm.errors import Diverged, RaylmError, Stopped, StorageError, UserError
     from raylm.models.family import Batch, Cache, Family, Group, Outcome
-    from raylm.models.settings import Sampling
     from raylm.planning import Plan
     from raylm.results.model import Model
+    from raylm.settings.config import Config
+    from raylm.settings.sampling import Sampling
     from raylm.training.run import Run
     from raylm.vocabulary import Vocabulary
 
 # Each is imported when first used, so that the command line does not wait for torch.
 _HOMES = {
     "raylm.api": ["evaluate", "export", "load", "plan", "prepare", "pretrain", "report", "stop", "sweep"],
-    "raylm.config": ["Config"],
+    "raylm.settings.config": ["Config"],
     "raylm.data.dataset": ["Dataset"],
     "raylm.errors": ["Diverged", "RaylmError", "Stopped", "StorageError", "UserError"],
     "raylm.models.family": ["Batch", "Cache", "Family", "Group", "Outcome"],
-    "raylm.models.settings": ["Sampling"],
+    "raylm.settings.sampling": ["Sampling"],
     "raylm.planning": ["Plan"],
     "raylm.results.model": ["Model"],
     "raylm.training.run": ["Run"],

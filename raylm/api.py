@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from raylm import recipe as recipes
 from raylm.errors import UserError
-from raylm.recipe import DEFAULT, Override, Recipe
+from raylm.settings import recipe as recipes
+from raylm.settings.recipe import DEFAULT, Override, Recipe
 from raylm.storage import Place
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def sweep(space: Path | Mapping[str, Any], *overrides: Override) -> pd.DataFrame
 
     The result has a row for each trial, the best first. Its `attrs` hold the sweep's "path" and the "best" recipe.
     """
-    from raylm.sweeps.space import load
+    from raylm.settings.space import load
 
     checked = load(space, *overrides)
     from raylm.sweeps import driver

@@ -13,9 +13,10 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from raylm import api, recipe
+from raylm import api
 from raylm.errors import RaylmError, Stopped
-from raylm.section import flatten
+from raylm.settings import recipe
+from raylm.settings.section import flatten
 from raylm.storage import Place
 from raylm.terminal import cell, facts, printable, result_console, say, show, table
 

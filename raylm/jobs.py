@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raylm.config import LENGTHS, Config
 from raylm.data import feed, prepare
 from raylm.data.dataset import Dataset
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError
 from raylm.models.blueprint import Blueprint
-from raylm.models.settings import OwnSettings
 from raylm.results import finding
+from raylm.settings.config import LENGTHS, Config
+from raylm.settings.families import OwnSettings
 from raylm.storage import Place, digest, storage_root
 from raylm.terminal import warn
 from raylm.training.checkpoints import Checkpoint

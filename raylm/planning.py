@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raylm.config import Config
 from raylm.data import prepare
 from raylm.data.feed import Feed
 from raylm.jobs import Draft
+from raylm.settings.config import Config
 from raylm.terminal import plural, size
 from raylm.training.optimizers import assign
 from raylm.vocabulary import Vocabulary

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from raylm import terminal
 from raylm.cluster.session import Cluster
-from raylm.config import Config
 from raylm.errors import Diverged, RaylmError, Stopped
 from raylm.jobs import Draft
 from raylm.monitor import Monitor, data_facts, result_facts
+from raylm.settings.config import Config
 from raylm.stopping import stop_requests
 from raylm.storage import storage_root
 from raylm.storage.lock import locked

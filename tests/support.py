@@ -20,11 +20,11 @@ from unittest.mock import patch
 
 import pytest
 
-from raylm import recipe
-from raylm.config import Config
 from raylm.errors import UserError
 from raylm.jobs import Draft
-from raylm.section import nest
+from raylm.settings import recipe
+from raylm.settings.config import Config
+from raylm.settings.section import nest
 from raylm.training.events import Hooks, Started, Stepped
 
 ROOT = Path(__file__).parent.parent
@@ -263,7 +263,7 @@ def random_model(family="gpt", vocab_size=50, seq_len=24, dtype=None, **changes)
     import torch
 
     from raylm.models.blueprint import Blueprint
-    from raylm.models.settings import parse_model_settings
+    from raylm.settings.families import parse_model_settings
     from raylm.vocabulary import Vocabulary
 
     settings = parse_model_settings({"family": family} | MODELS[family] | changes)

@@ -10,7 +10,7 @@ import torch
 import yaml
 
 import raylm
-from raylm import recipe
+from raylm.settings import recipe
 from tests.support import write_jsonl
 
 QUICK = ["cluster.workers=0", "train.steps=2", "data.tokenizer=byte"]

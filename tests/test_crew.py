@@ -10,8 +10,8 @@ import yaml
 from raylm.cluster import supervisor
 from raylm.cluster.crew import Crew
 from raylm.cluster.internals import NodeType
-from raylm.config import ClusterSettings
 from raylm.errors import RaylmError, UserError
+from raylm.settings.config import ClusterSettings
 from tests.support import ROOT
 
 HEAD, GPU_NODE = NodeType({"CPU": 8}, 1), NodeType({"CPU": 16, "GPU": 4}, 1)

@@ -10,8 +10,7 @@ import typer
 import yaml
 
 from raylm import cli as command_line
-from raylm import recipe
-from raylm.sweeps import space
+from raylm.settings import recipe, space
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -11,8 +11,9 @@ import yaml
 import raylm
 from raylm.cluster.session import train_here
 from raylm.errors import UserError
+from raylm.settings import space
 from raylm.storage import Place
-from raylm.sweeps import schedule, space
+from raylm.sweeps import schedule
 from raylm.sweeps.ledger import Ledger, Trial
 from raylm.sweeps.trial import PointRunner
 from tests.clusters import Command, Gates, raylm_command

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import raylm
-from raylm.config import OptimSettings
 from raylm.errors import Diverged, UserError
 from raylm.models.gpt import GPT
+from raylm.settings.config import OptimSettings
 from raylm.training import loop
 from raylm.training.events import Notice
 from raylm.training.schedule import lr_scale

@@ -8,13 +8,14 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from raylm.config import Config
 from raylm.models.blueprint import Blueprint
 from raylm.models.family import Batch, Cache
-from raylm.models.settings import Filling, parse_model_settings
 from raylm.ops.cross_entropy import head_loss
 from raylm.ops.wkv import wkv, wkv_plain
 from raylm.results.transformers_layout import renamed
+from raylm.settings.config import Config
+from raylm.settings.families import parse_model_settings
+from raylm.settings.sampling import Filling
 from raylm.training.learner import Learner, Update
 from raylm.training.team import Team
 from raylm.vocabulary import Vocabulary
@@ -222,7 +223,7 @@ def test_srcn(case):
 
 
 def test_srcn_trained_in_windows():
-    from raylm import recipe
+    from raylm.settings import recipe
 
     vectors, model, batch = srcn()
     config = Config(optim=recipe.load("srcn-full").optim, train={"batch_size": len(batch.inputs)})

@@ -14,8 +14,8 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 from raylm.cluster import internals
 from raylm.cluster.internals import NodeType
-from raylm.config import ClusterSettings
 from raylm.errors import UserError
+from raylm.settings.config import ClusterSettings
 from raylm.terminal import duration, plural
 
 WAIT_NOTICE_SECONDS = 30.0

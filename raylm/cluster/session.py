@@ -14,8 +14,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from raylm.config import ClusterSettings
 from raylm.errors import RaylmError, UserError
+from raylm.settings.config import ClusterSettings
 from raylm.storage import Place
 from raylm.terminal import say
 from raylm.training.events import Hooks, Listener

@@ -18,8 +18,8 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 from raylm.cluster.crew import Crew
 from raylm.cluster.session import Cluster, train_here
 from raylm.cluster.supervisor import supervise
+from raylm.settings.space import SweepSettings
 from raylm.sweeps.ledger import Ledger, Trial
-from raylm.sweeps.space import SweepSettings
 from raylm.sweeps.trial import PointRunner
 from raylm.training.run import Job
 

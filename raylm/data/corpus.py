@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from raylm.config import DataSettings, Source
 from raylm.data import files, units
 from raylm.data.files import File
 from raylm.data.selection import Selection
 from raylm.data.units import Reading, Unit
 from raylm.errors import UserError
+from raylm.settings.config import DataSettings, Source
 from raylm.storage import Place
 
 SPLITS = ("train", "validation", "test")

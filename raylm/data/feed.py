@@ -4,11 +4,11 @@ from functools import cached_property
 
 import numpy as np
 
-from raylm.config import Config
 from raylm.data.dataset import Dataset
 from raylm.data.order import RowOrder
 from raylm.data.rows import Rows, rows_of, window_count
 from raylm.errors import UserError
+from raylm.settings.config import Config
 
 UNIGRAM_TOKENS = 1 << 26
 

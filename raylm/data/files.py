@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from raylm.config import BUILT_IN_CORPUS
 from raylm.errors import UserError
+from raylm.settings.config import BUILT_IN_CORPUS
 from raylm.storage import Place, in_uploaded_folder
 
 FORMATS = {

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from raylm.config import DataSettings
 from raylm.data import files, packing, survey, tokenizer
 from raylm.data.corpus import SPLITS, Corpus
 from raylm.data.dataset import MANIFEST, VERSION, Dataset
@@ -16,6 +15,7 @@ from raylm.data.shards import Shard
 from raylm.data.tokenizer import Tokenizer
 from raylm.data.units import Unit, unit_bytes
 from raylm.errors import UserError
+from raylm.settings.config import DataSettings
 from raylm.storage import Place, digest, storage_root
 from raylm.storage.lock import locked_in_turn
 from raylm.terminal import plural, say, size, tracked, warn

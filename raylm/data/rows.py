@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from raylm.data.shards import Packed
-from raylm.models.settings import Layout
+from raylm.settings.families import Layout
 
 
 class Rows(Protocol):

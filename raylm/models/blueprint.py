@@ -6,7 +6,7 @@ import importlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from raylm.models.settings import ModelSettings, OwnSettings
+from raylm.settings.families import ModelSettings, OwnSettings
 from raylm.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

@@ -12,9 +12,10 @@ from raylm.errors import UserError
 from raylm.models.family import Batch, Cache, Family, Group, Outcome, State, Sums
 from raylm.models.layers import GatedMLP, RMSNorm, advance, attend
 from raylm.models.sampling import choose
-from raylm.models.settings import DenoiserSettings, Filling, Sampling
 from raylm.ops import rotary, wide
 from raylm.ops.cross_entropy import IGNORED, cross_entropy, head_loss
+from raylm.settings.families import DenoiserSettings
+from raylm.settings.sampling import Filling, Sampling
 from raylm.vocabulary import Vocabulary
 
 EVALUATION_RATES = (0.15, 0.5, 0.85)

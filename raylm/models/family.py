@@ -15,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 from raylm.errors import Diverged
 from raylm.models.sampling import choose
-from raylm.models.settings import Sampling
 from raylm.ops import wide
 from raylm.ops.cross_entropy import IGNORED, chunk_tokens, cross_entropy
+from raylm.settings.sampling import Sampling
 from raylm.vocabulary import Vocabulary
 
 Sums = dict[str, Tensor]  # Added up over micro-batches and workers; divided once, afterwards.

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from raylm.models.family import Batch, Cache, Family, Outcome, State
 from raylm.models.layers import GatedMLP, RMSNorm, advance, attend, remember
-from raylm.models.settings import GPTSettings, Sampling
 from raylm.ops import rotary
 from raylm.ops.cross_entropy import capped, head_loss
 from raylm.ops.rms_norm import rms_norm
 from raylm.ops.squared_relu import squared_relu
+from raylm.settings.families import GPTSettings
+from raylm.settings.sampling import Sampling
 from raylm.vocabulary import Vocabulary
 
 

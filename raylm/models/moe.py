@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from raylm.models.family import Batch, Cache, Family, Group, Outcome, State, Sums
 from raylm.models.layers import GatedMLP, RMSNorm, advance, attend, remember
-from raylm.models.settings import MoESettings, Sampling
 from raylm.ops import full_precision, rotary, wide
 from raylm.ops.cross_entropy import IGNORED, head_loss
 from raylm.ops.experts import mix_experts
+from raylm.settings.families import MoESettings
+from raylm.settings.sampling import Sampling
 from raylm.vocabulary import Vocabulary
 
 BIAS_STEP = 0.001

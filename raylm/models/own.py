@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from raylm.errors import UserError
 from raylm.models.family import Cache, Family
-from raylm.models.settings import OwnSettings
+from raylm.settings.families import OwnSettings
 from raylm.vocabulary import Vocabulary
 
 

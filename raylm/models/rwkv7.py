@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from raylm.models.family import Batch, Cache, Family, Group, Outcome, State
 from raylm.models.layers import advance
-from raylm.models.settings import RWKV7Settings
 from raylm.ops import full_precision, wide
 from raylm.ops.cross_entropy import head_loss
 from raylm.ops.squared_relu import squared_relu
 from raylm.ops.wkv import wkv
+from raylm.settings.families import RWKV7Settings
 from raylm.vocabulary import Vocabulary
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from raylm.models.settings import Sampling
+from raylm.settings.sampling import Sampling
 
 
 def choose(logits: Tensor, sampling: Sampling, random: torch.Generator, seen: Sequence[int] = ()) -> Tensor:

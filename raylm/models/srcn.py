@@ -11,10 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 from raylm.models.family import Batch, Cache, Family, Group, Outcome, State, Sums
 from raylm.models.layers import advance
-from raylm.models.settings import Sampling, SRCNSettings
 from raylm.ops import full_precision
 from raylm.ops.cross_entropy import IGNORED, cross_entropy
 from raylm.ops.spiking import Neurons, partners, simulate
+from raylm.settings.families import SRCNSettings
+from raylm.settings.sampling import Sampling
 from raylm.vocabulary import Vocabulary
 
 FRESH_THRESHOLD = 2.0

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import torch
 
 from raylm.errors import UserError
-from raylm.models.settings import Filling
+from raylm.settings.sampling import Filling
 from raylm.training import hardware
 from raylm.training.model_folder import ModelFolder
 

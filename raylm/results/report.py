@@ -13,7 +13,7 @@ import yaml
 from raylm.errors import UserError
 from raylm.results import charts
 from raylm.results.charts import COLOURS, Chart, Line
-from raylm.section import flatten
+from raylm.settings.section import flatten
 from raylm.storage import Place
 from raylm.sweeps.ledger import Ledger
 from raylm.terminal import cell, duration, printable, short

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from raylm.models.rwkv7 import RWKV7
-from raylm.models.settings import RWKV7Settings
+from raylm.settings.families import RWKV7Settings
 
 _UNUSED = ("blocks.0.att.v0", "blocks.0.att.v1", "blocks.0.att.v2")
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raylm import recipe
-from raylm.config import Config
 from raylm.data import prepare
 from raylm.data.dataset import Dataset
 from raylm.data.feed import Feed
 from raylm.errors import UserError
-from raylm.section import flatten, nest
+from raylm.settings import recipe
+from raylm.settings.config import Config
+from raylm.settings.section import flatten, nest
 from raylm.storage import Place
 from raylm.terminal import tracked
 from raylm.training.model_folder import ModelFolder

@@ -10,7 +10,7 @@ from torch import Tensor
 from raylm.errors import UserError
 from raylm.models.gpt import GPT, mlp_width
 from raylm.models.moe import MoE, uses_yarn
-from raylm.models.settings import GPTSettings
+from raylm.settings.families import GPTSettings
 
 Weights = dict[str, Tensor]
 Layout = tuple[dict[str, Any], Weights]  # config.json, and the tensors.

@@ -8,17 +8,18 @@ from typing import Any
 from rich.live import Live
 from rich.table import Table
 
-from raylm import recipe, terminal
+from raylm import terminal
 from raylm.cluster.session import Cluster
-from raylm.config import seconds_in
 from raylm.errors import RaylmError, Stopped
 from raylm.jobs import Draft
+from raylm.settings import recipe
+from raylm.settings.config import seconds_in
+from raylm.settings.space import Space
 from raylm.stopping import stop_requests
 from raylm.storage import Place, digest, storage_root
 from raylm.storage.lock import locked
 from raylm.sweeps import schedule
 from raylm.sweeps.ledger import Ledger, Trial
-from raylm.sweeps.space import Space
 from raylm.terminal import cell, command, facts, plural, say, short, show, table
 
 LIVE_ROWS = 20

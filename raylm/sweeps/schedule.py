@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from raylm.config import Config
 from raylm.data.dataset import Dataset
 from raylm.data.prepare import Mapper
 from raylm.errors import UserError
 from raylm.jobs import Draft
+from raylm.settings.config import Config
+from raylm.settings.space import Point, Space
 from raylm.sweeps.ledger import Ledger, Trial
-from raylm.sweeps.space import Point, Space
 from raylm.terminal import say
 from raylm.training.run import DATA_KEY, Job
 

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from raylm.config import Config
 from raylm.errors import Diverged
 from raylm.models.family import Batch, Family, Outcome, State, Sums
 from raylm.ops.cross_entropy import IGNORED
+from raylm.settings.config import Config
 from raylm.training import hardware
 from raylm.training.optimizers import Optimizer
 from raylm.training.team import Team, add_into

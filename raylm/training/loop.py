@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from raylm.config import Config, seconds_in
 from raylm.data.feed import Feed
 from raylm.errors import Diverged, UserError
+from raylm.settings.config import Config, seconds_in
 from raylm.storage import Place
 from raylm.training import evaluation, hardware, schedule
 from raylm.training.archive import Archive

@@ -10,7 +10,7 @@ from raylm.data import tokenizer
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError, check_version
 from raylm.models.blueprint import Blueprint
-from raylm.models.settings import parse_model_settings
+from raylm.settings.families import parse_model_settings
 from raylm.storage import Place, to_json
 from raylm.vocabulary import Vocabulary
 

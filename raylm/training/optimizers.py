@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from raylm.config import OptimSettings
 from raylm.models.family import Family
 from raylm.ops.orthogonalize import orthogonalize
+from raylm.settings.config import OptimSettings
 
 STACK_ELEMENTS = 1 << 26  # Muon treats matrices of one shape together, up to this much memory.
 

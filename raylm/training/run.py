@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from raylm.config import Config
 from raylm.data.dataset import Dataset
 from raylm.errors import RaylmError, UserError, check_version
 from raylm.models.blueprint import Blueprint
+from raylm.settings.config import Config
 from raylm.storage import Place, digest
 from raylm.training.checkpoints import Checkpoints
 from raylm.training.journal import read_records

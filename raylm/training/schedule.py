@@ -2,7 +2,7 @@
 
 import math
 
-from raylm.config import OptimSettings
+from raylm.settings.config import OptimSettings
 
 
 def _eased(progress: float, linear: bool) -> float:

@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 
 import raylm
-from raylm import recipe
 from raylm.jobs import Draft
-from raylm.section import nest
+from raylm.settings import recipe
+from raylm.settings.section import nest
 from tests import support
 
 PROMPT = "the cat"

@@ -9,8 +9,19 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
 
-from raylm.models.settings import GPTSettings, ModelSettings, parse_model_settings
-from raylm.section import Bracketed, Count, Fraction, Name, Natural, NonNegative, Positive, Section, Share, flatten
+from raylm.settings.families import GPTSettings, ModelSettings, parse_model_settings
+from raylm.settings.section import (
+    Bracketed,
+    Count,
+    Fraction,
+    Name,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+    flatten,
+)
 
 BUILT_IN_CORPUS = "builtin"
 LENGTHS = ("steps", "tokens", "epochs")

@@ -11,10 +11,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from raylm import recipe as recipes
-from raylm.config import Config, Time
 from raylm.errors import UserError
-from raylm.section import Count, Name, Natural, Section, bracketed, flatten, nest
+from raylm.settings import recipe as recipes
+from raylm.settings.config import Config, Time
+from raylm.settings.section import Count, Name, Natural, Section, bracketed, flatten, nest
 
 KINDS = ("grid", "choice", "uniform", "log_uniform", "integer")
 _NOT_SEARCHABLE = ("cluster.", "run.", "wandb.", "train.eval_rows", "model.family")

@@ -10,10 +10,10 @@ from typing import Any
 
 import yaml
 
-from raylm.config import BUILT_IN_CORPUS, LENGTHS, Config
 from raylm.errors import UserError
-from raylm.models.settings import FAMILIES
-from raylm.section import flatten, nest, suggestion
+from raylm.settings.config import BUILT_IN_CORPUS, LENGTHS, Config
+from raylm.settings.families import FAMILIES
+from raylm.settings.section import flatten, nest, suggestion
 from raylm.storage import Place, hub, is_uri
 
 DEFAULT = "gpt-tiny"
