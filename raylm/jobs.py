@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raylm.data import feed, prepare
+from raylm.data import feed
+from raylm.data.build import prepare
 from raylm.data.dataset import Dataset
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError

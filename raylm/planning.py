@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raylm.data import prepare
+from raylm.data.build import prepare
 from raylm.data.feed import Feed
 from raylm.jobs import Draft
 from raylm.settings.config import Config

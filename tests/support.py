@@ -282,7 +282,7 @@ def random_ids(rows, length, vocab_size=50):
 
 def prepared(path, mapper=map, **settings):
     """A data set of bytes with nothing held out, unless the settings say otherwise."""
-    from raylm.data.prepare import prepare
+    from raylm.data.build.prepare import prepare
 
     values = {"path": path, "tokenizer": "byte", "validation_fraction": 0} | settings
     return prepare(recipe.anchored(Config.checked({"data": values})).data, mapper)
@@ -306,7 +306,7 @@ def documents(dataset, split="train"):
 @contextmanager
 def small_units(size, block=None):
     """Work units, read blocks and pieces of so few bytes that a small file has many."""
-    from raylm.data import decoding, documents, units
+    from raylm.data.read import decoding, documents, units
 
     with (
         patch.object(units, "UNIT_BYTES", size),

@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raylm.data import documents as reader
-from raylm.data import packing
+from raylm.data.build import packing
 from raylm.data.order import RowOrder, permute
+from raylm.data.read import documents as reader
 from raylm.data.rows import rows_of
 from raylm.data.shards import Packed
 from raylm.errors import UserError

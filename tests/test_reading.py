@@ -17,8 +17,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raylm.data import documents as reader
-from raylm.data import files, records, units
+from raylm.data.read import documents as reader
+from raylm.data.read import files, records, units
 from raylm.errors import UserError
 from raylm.storage import Place
 from tests.support import documents, prepared, small_units, write_jsonl

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raylm.data import prepare
+from raylm.data.build import prepare
 from raylm.data.dataset import Dataset
 from raylm.data.feed import Feed
 from raylm.errors import UserError

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from raylm.data.build.prepare import Mapper
 from raylm.data.dataset import Dataset
-from raylm.data.prepare import Mapper
 from raylm.errors import UserError
 from raylm.jobs import Draft
 from raylm.settings.config import Config

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from raylm.data import files, units
-from raylm.data.files import File
-from raylm.data.selection import Selection
-from raylm.data.units import Reading, Unit
+from raylm.data.build.selection import Selection
+from raylm.data.read import files, units
+from raylm.data.read.files import File
+from raylm.data.read.units import Reading, Unit
 from raylm.errors import UserError
 from raylm.settings.config import DataSettings, Source
 from raylm.storage import Place

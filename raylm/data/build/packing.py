@@ -8,10 +8,10 @@ from functools import lru_cache
 import numpy as np
 
 from raylm.data import shards
-from raylm.data.selection import Selection
+from raylm.data.build.selection import Selection
+from raylm.data.read.units import Unit
 from raylm.data.shards import Packed, Shard
 from raylm.data.tokenizer import Tokenizer
-from raylm.data.units import Unit
 from raylm.storage import Place, not_visible
 from raylm.vocabulary import Vocabulary
 

@@ -13,8 +13,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raylm.data.decoding import opened
-from raylm.data.units import Span
+from raylm.data.read.decoding import opened
+from raylm.data.read.units import Span
 from raylm.errors import UserError
 
 MOST_CHARACTERS = 256 << 20  # In one record. A text file that is one document has no limit where it can be cut.

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raylm.data.decoding import byte_blocks, encoding_of
-from raylm.data.files import File
+from raylm.data.read.decoding import byte_blocks, encoding_of
+from raylm.data.read.files import File
 
 UNIT_BYTES = 16 << 20
 MOST_UNITS = 4096  # Units grow with the corpus beyond this, since each worker maps every shard.

@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raylm.data.files import File
+from raylm.data.read.files import File
 from raylm.errors import StorageError, UserError
 
 BLOCK = 1 << 20

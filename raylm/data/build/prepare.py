@@ -6,14 +6,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from raylm.data import files, packing, survey, tokenizer
-from raylm.data.corpus import SPLITS, Corpus
+from raylm.data import tokenizer
+from raylm.data.build import packing, survey
+from raylm.data.build.corpus import SPLITS, Corpus
+from raylm.data.build.packing import Cutter, Order, Receipt
+from raylm.data.build.selection import Selection
 from raylm.data.dataset import MANIFEST, VERSION, Dataset
-from raylm.data.packing import Cutter, Order, Receipt
-from raylm.data.selection import Selection
+from raylm.data.read import files
+from raylm.data.read.units import Unit, unit_bytes
 from raylm.data.shards import Shard
 from raylm.data.tokenizer import Tokenizer
-from raylm.data.units import Unit, unit_bytes
 from raylm.errors import UserError
 from raylm.settings.config import DataSettings
 from raylm.storage import Place, digest, storage_root

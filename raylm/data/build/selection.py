@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from raylm.data import documents
-from raylm.data.documents import HEAD, Document
-from raylm.data.units import Unit
+from raylm.data.read import documents
+from raylm.data.read.documents import HEAD, Document
+from raylm.data.read.units import Unit
 
 FEW_DOCUMENTS = 32
 
