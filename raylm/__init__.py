@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raylm.api import evaluate, export, load, plan, prepare, pretrain, report, stop, sweep
+    from raylm.artifacts.run import Run
     from raylm.data.dataset import Dataset
     from raylm.errors import Diverged, RaylmError, Stopped, StorageError, UserError
     from raylm.models.family import Batch, Cache, Family, Group, Outcome
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
     from raylm.results.model import Model
     from raylm.settings.config import Config
     from raylm.settings.sampling import Sampling
-    from raylm.training.run import Run
     from raylm.vocabulary import Vocabulary
 
 # Each is imported when first used, so that the command line does not wait for torch.
@@ -25,7 +25,7 @@ _HOMES = {
     "raylm.settings.sampling": ["Sampling"],
     "raylm.planning": ["Plan"],
     "raylm.results.model": ["Model"],
-    "raylm.training.run": ["Run"],
+    "raylm.artifacts.run": ["Run"],
     "raylm.vocabulary": ["Vocabulary"],
 }
 __all__ = [

@@ -18,10 +18,10 @@ from raylm.storage import Place
 if TYPE_CHECKING:
     import pandas as pd
 
+    from raylm.artifacts.run import Run
     from raylm.data.dataset import Dataset
     from raylm.planning import Plan
     from raylm.results.model import Model
-    from raylm.training.run import Run
 
 Path = str | os.PathLike[str]
 

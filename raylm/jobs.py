@@ -12,6 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from raylm.artifacts.checkpoints import Checkpoint
+from raylm.artifacts.model_folder import ModelFolder
+from raylm.artifacts.run import DATA_KEY, Job, Run, differences
 from raylm.data import feed
 from raylm.data.build import prepare
 from raylm.data.dataset import Dataset
@@ -23,9 +26,6 @@ from raylm.settings.config import LENGTHS, Config
 from raylm.settings.families import OwnSettings
 from raylm.storage import Place, digest, storage_root
 from raylm.terminal import warn
-from raylm.training.checkpoints import Checkpoint
-from raylm.training.model_folder import ModelFolder
-from raylm.training.run import DATA_KEY, Job, Run, differences
 from raylm.vocabulary import Vocabulary
 
 _PACKAGES = ("raylm", "torch", "ray", "tokenizers", "pyarrow", "numpy")

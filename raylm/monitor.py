@@ -6,11 +6,11 @@ from typing import Any, Self
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from raylm import terminal
+from raylm.artifacts.run import Run
 from raylm.data.dataset import Dataset
 from raylm.data.read import files
 from raylm.terminal import command, duration, facts, plural, say, short, warn
 from raylm.training.events import Event, Notice, Recorded, Sampled, Started, Stepped
-from raylm.training.run import Run
 
 LINE_SECONDS = 5.0
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from raylm import terminal
+from raylm.artifacts.run import Job, Run
 from raylm.cluster.session import Cluster
 from raylm.errors import Diverged, RaylmError, Stopped
 from raylm.jobs import Draft
@@ -15,7 +16,6 @@ from raylm.storage import storage_root
 from raylm.storage.lock import locked
 from raylm.terminal import facts, say
 from raylm.training.events import Listener
-from raylm.training.run import Job, Run
 from raylm.training.tracker import tracking
 
 Train = Callable[[Job, Listener, threading.Event], bool]

@@ -16,10 +16,10 @@ from pathlib import Path
 import pytest
 
 import raylm
+from raylm.artifacts.run import Run
 from raylm.data.dataset import Dataset
 from raylm.errors import StorageError, UserError
 from raylm.storage import Place, digest, lock
-from raylm.training.run import Run
 from tests.clusters import Gates, raylm_command
 from tests.support import assert_same_weights, free_port, results, work
 

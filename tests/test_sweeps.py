@@ -9,12 +9,12 @@ import pytest
 import yaml
 
 import raylm
+from raylm.artifacts.sweep_folder import Ledger, Trial
 from raylm.cluster.session import train_here
 from raylm.errors import UserError
 from raylm.settings import space
 from raylm.storage import Place
 from raylm.sweeps import schedule
-from raylm.sweeps.ledger import Ledger, Trial
 from raylm.sweeps.trial import PointRunner
 from tests.clusters import Command, Gates, raylm_command
 from tests.support import FAMILIES, wait_until

@@ -14,12 +14,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from raylm.artifacts.run import Job
 from raylm.errors import RaylmError, UserError
 from raylm.settings.config import ClusterSettings
 from raylm.storage import Place
 from raylm.terminal import say
 from raylm.training.events import Hooks, Listener
-from raylm.training.run import Job
 
 if TYPE_CHECKING:
     from raylm.cluster.crew import Crew

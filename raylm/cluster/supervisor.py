@@ -10,13 +10,13 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raylm.artifacts.run import Job
 from raylm.cluster import internals
 from raylm.cluster.crew import Crew, Vacancies
 from raylm.cluster.mailbox import Arrived, Ended, Failed, Mailbox
 from raylm.errors import RaylmError
 from raylm.terminal import plural
 from raylm.training.events import Listener, Notice, Placed, Saved, Started
-from raylm.training.run import Job
 
 GROWTH_SECONDS = 5.0  # Nodes tend to arrive together, and each change of size costs a restart.
 

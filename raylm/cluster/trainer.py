@@ -18,13 +18,13 @@ from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 
+from raylm.artifacts.run import Job
 from raylm.cluster import internals
 from raylm.cluster.crew import Crew
 from raylm.cluster.mailbox import Arrived, Ended, Failed
 from raylm.errors import RaylmError
 from raylm.storage import Place
 from raylm.training.events import Event, Hooks, Stepped
-from raylm.training.run import Job
 
 PROGRESS_SECONDS = 0.5
 # What a worker sees when another dies or a machine fails. A restart can mend that, and nothing else.

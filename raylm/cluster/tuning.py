@@ -15,13 +15,13 @@ from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 from ray.tune.search import Searcher
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
+from raylm.artifacts.run import Job
+from raylm.artifacts.sweep_folder import Ledger, Trial
 from raylm.cluster.crew import Crew
 from raylm.cluster.session import Cluster, train_here
 from raylm.cluster.supervisor import supervise
 from raylm.settings.space import SweepSettings
-from raylm.sweeps.ledger import Ledger, Trial
 from raylm.sweeps.trial import PointRunner
-from raylm.training.run import Job
 
 _ENVIRONMENT = {
     "RAY_AIR_NEW_OUTPUT": "0",  # The new one prints a banner even when told to be silent.

@@ -11,13 +11,13 @@ from unittest.mock import patch
 
 import torch
 
+from raylm.artifacts.model_folder import CONFIG, PROVENANCE, WEIGHTS, ModelFolder, write_tensors
 from raylm.data import tokenizer
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import RaylmError, UserError
 from raylm.models.family import Family
 from raylm.results import rwkv_layout, transformers_layout
 from raylm.storage import Place, to_json
-from raylm.training.model_folder import CONFIG, PROVENANCE, WEIGHTS, ModelFolder, write_tensors
 
 POSITIONS = 64
 TOLERANCE = 1e-4  # For logits up to 10. Beyond, it grows with them, as float32's own rounding does.

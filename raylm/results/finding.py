@@ -3,12 +3,12 @@
 import os
 from collections.abc import Callable
 
+from raylm.artifacts.checkpoints import Checkpoint
+from raylm.artifacts.model_folder import ModelFolder
+from raylm.artifacts.run import Run
 from raylm.errors import UserError
 from raylm.results.importing import imported
 from raylm.storage import Place
-from raylm.training.checkpoints import Checkpoint
-from raylm.training.model_folder import ModelFolder
-from raylm.training.run import Run
 
 
 def find_model(name: str | os.PathLike[str], key: str = "MODEL") -> ModelFolder:

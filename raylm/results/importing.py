@@ -3,12 +3,12 @@
 import pickle
 from typing import Any
 
+from raylm.artifacts.model_folder import CONFIG, VERSION, ModelFolder, load_weights, read_tensors, write_model
 from raylm.data import tokenizer
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError
 from raylm.models.blueprint import Blueprint
 from raylm.storage import Place, digest, hub, storage_root
-from raylm.training.model_folder import CONFIG, VERSION, ModelFolder, load_weights, read_tensors, write_model
 
 LONGEST_DEFAULT_ROW = 2048
 Converted = tuple[Blueprint, dict[str, Any], Tokenizer]

@@ -5,10 +5,10 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 
+from raylm.artifacts.model_folder import ModelFolder
 from raylm.errors import UserError
 from raylm.settings.sampling import Filling
 from raylm.training import hardware
-from raylm.training.model_folder import ModelFolder
 
 
 class SamplingOptions(TypedDict, total=False):

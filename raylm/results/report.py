@@ -10,15 +10,15 @@ from typing import Any
 import jinja2
 import yaml
 
+from raylm.artifacts.metrics_log import read_records
+from raylm.artifacts.run import Run
+from raylm.artifacts.sweep_folder import Ledger
 from raylm.errors import UserError
 from raylm.results import charts
 from raylm.results.charts import COLOURS, Chart, Line
 from raylm.settings.section import flatten
 from raylm.storage import Place
-from raylm.sweeps.ledger import Ledger
 from raylm.terminal import cell, duration, printable, short
-from raylm.training.journal import read_records
-from raylm.training.run import Run
 
 SAMPLES = 3
 _AXES = {"step": "steps", "tokens": "tokens", "perf/train_seconds": "training seconds"}

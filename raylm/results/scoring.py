@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from raylm.artifacts.model_folder import ModelFolder
 from raylm.data.build import prepare
 from raylm.data.dataset import Dataset
 from raylm.data.feed import Feed
@@ -14,7 +15,6 @@ from raylm.settings.config import Config
 from raylm.settings.section import flatten, nest
 from raylm.storage import Place
 from raylm.terminal import tracked
-from raylm.training.model_folder import ModelFolder
 
 _SETTABLE = ("data.", "cluster.", "train.micro_batch_size", "train.precision")
 BATCH_TOKENS = 4096

@@ -9,6 +9,7 @@ from rich.live import Live
 from rich.table import Table
 
 from raylm import terminal
+from raylm.artifacts.sweep_folder import Ledger, Trial
 from raylm.cluster.session import Cluster
 from raylm.errors import RaylmError, Stopped
 from raylm.jobs import Draft
@@ -19,7 +20,6 @@ from raylm.stopping import stop_requests
 from raylm.storage import Place, digest, storage_root
 from raylm.storage.lock import locked
 from raylm.sweeps import schedule
-from raylm.sweeps.ledger import Ledger, Trial
 from raylm.terminal import cell, command, facts, plural, say, short, show, table
 
 LIVE_ROWS = 20

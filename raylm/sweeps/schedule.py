@@ -6,15 +6,15 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from raylm.artifacts.run import DATA_KEY, Job
+from raylm.artifacts.sweep_folder import Ledger, Trial
 from raylm.data.build.prepare import Mapper
 from raylm.data.dataset import Dataset
 from raylm.errors import UserError
 from raylm.jobs import Draft
 from raylm.settings.config import Config
 from raylm.settings.space import Point, Space
-from raylm.sweeps.ledger import Ledger, Trial
 from raylm.terminal import say
-from raylm.training.run import DATA_KEY, Job
 
 BITS_PER_BYTE = "val/bits_per_byte"
 

@@ -7,8 +7,8 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
 
+from raylm.artifacts.sweep_folder import Ledger
 from raylm.settings.space import Dimension, Point, Space
-from raylm.sweeps.ledger import Ledger
 
 RANDOM_POINTS = 5  # Before it has anything to learn from.
 

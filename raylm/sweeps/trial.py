@@ -9,11 +9,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from raylm.artifacts.run import Job
 from raylm.errors import Diverged, RaylmError, Stopped, UserError
 from raylm.pretraining import Train, see_through
 from raylm.storage.lock import locked_in_turn
 from raylm.training.events import Event, Placed, Recorded, Started, Stepped
-from raylm.training.run import Job
 
 News = dict[str, Any]  # "trial" names it, "share" asks for a judgement, and the rest are fields of `Trial`.
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
+from raylm.artifacts import checkpoints
+from raylm.artifacts.checkpoints import Checkpoint, Progress
+from raylm.artifacts.metrics_log import Journal
+from raylm.artifacts.model_folder import ModelFolder, read_tensors, write_model, write_tensors
+from raylm.artifacts.run import Job
 from raylm.storage import Place, not_visible
-from raylm.training import checkpoints
-from raylm.training.checkpoints import Checkpoint, Progress
 from raylm.training.events import Event, Hooks, Notice, Recorded, Sampled, Saved
-from raylm.training.journal import Journal
 from raylm.training.learner import Counters, Learner
-from raylm.training.model_folder import ModelFolder, read_tensors, write_model, write_tensors
-from raylm.training.run import Job
 
 
 class Archive:

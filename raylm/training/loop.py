@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from raylm.artifacts.run import Job
 from raylm.data.feed import Feed
 from raylm.errors import Diverged, UserError
 from raylm.settings.config import Config, seconds_in
@@ -17,7 +18,6 @@ from raylm.training import evaluation, hardware, schedule
 from raylm.training.archive import Archive
 from raylm.training.events import Hooks, Notice, Started, Stepped
 from raylm.training.learner import Learner, StepResult, Update
-from raylm.training.run import Job
 from raylm.training.team import Team
 
 

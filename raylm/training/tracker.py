@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from raylm.artifacts.metrics_log import read_records
+from raylm.artifacts.run import Job
 from raylm.training.events import Event, Listener, Notice, Recorded, Sampled
-from raylm.training.journal import read_records
-from raylm.training.run import Job
 
 
 @contextmanager

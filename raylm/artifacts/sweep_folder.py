@@ -6,9 +6,9 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from raylm.artifacts.run import Run, differences
 from raylm.errors import UserError, check_version
 from raylm.storage import Place
-from raylm.training.run import Run, differences
 
 if TYPE_CHECKING:
     import pandas as pd

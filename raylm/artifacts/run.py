@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from raylm.artifacts.checkpoints import Checkpoints
+from raylm.artifacts.metrics_log import read_records
+from raylm.artifacts.model_folder import ModelFolder
 from raylm.data.dataset import Dataset
 from raylm.errors import RaylmError, UserError, check_version
 from raylm.models.blueprint import Blueprint
 from raylm.settings.config import Config
 from raylm.storage import Place, digest
-from raylm.training.checkpoints import Checkpoints
-from raylm.training.journal import read_records
-from raylm.training.model_folder import ModelFolder
 
 VERSION = 1
 RECORD = "run.json"
