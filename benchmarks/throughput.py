@@ -15,11 +15,11 @@ import transformers
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.measure import Bench, alternate, show, show_ratio
+from raylm.convert import transformers_layout
 from raylm.models import rwkv7
 from raylm.models.blueprint import Blueprint
 from raylm.models.family import Batch
 from raylm.ops import cross_entropy, spiking, squared_relu, wkv
-from raylm.results import transformers_layout
 from raylm.settings import recipe
 from raylm.settings.config import Config
 from raylm.training import hardware

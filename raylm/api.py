@@ -107,7 +107,7 @@ def export(model: Path | Run, out: Path) -> float:
     from raylm.results.finding import find_model
 
     folder = find_model(_path(model))
-    from raylm.results import export
+    from raylm.convert import export
 
     return export.export(folder, Place.of(out))
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from raylm.results import rwkv_layout, transformers_layout
+from raylm.convert import rwkv_layout, transformers_layout
 from tests.support import random_ids, random_model
 
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import raylm
+from raylm.convert import transformers_layout
 from raylm.errors import RaylmError, UserError
-from raylm.results import transformers_layout
 from raylm.results.finding import find_model
 from raylm.results.scoring import Scoring
 from tests.support import FAMILIES, assert_same_weights, column, needing_the_hub, sentences, shared, write_jsonl

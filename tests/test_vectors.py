@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors import safe_open
 
+from raylm.convert.transformers_layout import renamed
 from raylm.models.blueprint import Blueprint
 from raylm.models.family import Batch, Cache
 from raylm.ops.cross_entropy import head_loss
 from raylm.ops.wkv import wkv, wkv_plain
-from raylm.results.transformers_layout import renamed
 from raylm.settings.config import Config
 from raylm.settings.families import parse_model_settings
 from raylm.settings.sampling import Filling

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from raylm.artifacts.checkpoints import Checkpoint
 from raylm.artifacts.model_folder import ModelFolder
 from raylm.artifacts.run import Run
+from raylm.convert.importing import imported
 from raylm.errors import UserError
-from raylm.results.importing import imported
 from raylm.storage import Place
 
 

@@ -41,7 +41,7 @@ def imported(name: str) -> ModelFolder | None:
 
 
 def _from_transformers(place: Place) -> Converted:
-    from raylm.results import transformers_layout
+    from raylm.convert import transformers_layout
 
     config = (place / CONFIG).read_json()
     settings = transformers_layout.gpt_settings(config)
@@ -65,7 +65,7 @@ def _from_transformers(place: Place) -> Converted:
 def _from_rwkv(file: Place) -> Converted:
     import torch
 
-    from raylm.results import rwkv_layout
+    from raylm.convert import rwkv_layout
 
     try:
         with file.fetched() as local:

@@ -12,11 +12,11 @@ from unittest.mock import patch
 import torch
 
 from raylm.artifacts.model_folder import CONFIG, PROVENANCE, WEIGHTS, ModelFolder, write_tensors
+from raylm.convert import rwkv_layout, transformers_layout
 from raylm.data import tokenizer
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import RaylmError, UserError
 from raylm.models.family import Family
-from raylm.results import rwkv_layout, transformers_layout
 from raylm.storage import Place, to_json
 
 POSITIONS = 64

@@ -1,0 +1,1 @@
+"""Import and export: models in the layouts of other libraries."""
