@@ -7,9 +7,9 @@ if TYPE_CHECKING:
     from raylm.api import evaluate, export, load, plan, prepare, pretrain, report, stop, sweep
     from raylm.artifacts.run import Run
     from raylm.data.dataset import Dataset
+    from raylm.drivers.planning import Plan
     from raylm.errors import Diverged, RaylmError, Stopped, StorageError, UserError
     from raylm.models.family import Batch, Cache, Family, Group, Outcome
-    from raylm.planning import Plan
     from raylm.results.model import Model
     from raylm.settings.config import Config
     from raylm.settings.sampling import Sampling
@@ -23,7 +23,7 @@ _HOMES = {
     "raylm.errors": ["Diverged", "RaylmError", "Stopped", "StorageError", "UserError"],
     "raylm.models.family": ["Batch", "Cache", "Family", "Group", "Outcome"],
     "raylm.settings.sampling": ["Sampling"],
-    "raylm.planning": ["Plan"],
+    "raylm.drivers.planning": ["Plan"],
     "raylm.results.model": ["Model"],
     "raylm.artifacts.run": ["Run"],
     "raylm.vocabulary": ["Vocabulary"],

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from raylm.artifacts.run import Run
     from raylm.data.dataset import Dataset
-    from raylm.planning import Plan
+    from raylm.drivers.planning import Plan
     from raylm.results.model import Model
 
 Path = str | os.PathLike[str]
@@ -30,7 +30,7 @@ def prepare(recipe: Recipe = DEFAULT, *overrides: Override) -> Dataset:
     """Tokenize and pack the corpus, unless the cache has it."""
     config = recipes.load(recipe, *overrides)
     from raylm.cluster.session import Cluster
-    from raylm.jobs import Draft
+    from raylm.drivers.jobs import Draft
 
     with Cluster(config.cluster) as cluster:
         return Draft.of(config).prepare(cluster.map)
@@ -39,7 +39,7 @@ def prepare(recipe: Recipe = DEFAULT, *overrides: Override) -> Dataset:
 def pretrain(recipe: Recipe = DEFAULT, *overrides: Override) -> Run:
     """Prepare the data if needed, then train. The same call again resumes."""
     config = recipes.load(recipe, *overrides)
-    from raylm import pretraining
+    from raylm.drivers import pretraining
 
     return pretraining.pretrain(config, recipes.name_of(recipe))
 
@@ -47,7 +47,7 @@ def pretrain(recipe: Recipe = DEFAULT, *overrides: Override) -> Run:
 def plan(recipe: Recipe = DEFAULT, *overrides: Override) -> Plan:
     """Parameters, FLOPs, memory, tokens and epochs, without training or allocating anything."""
     config = recipes.load(recipe, *overrides)
-    from raylm import planning
+    from raylm.drivers import planning
 
     return planning.plan(config)
 
@@ -60,14 +60,14 @@ def sweep(space: Path | Mapping[str, Any], *overrides: Override) -> pd.DataFrame
     from raylm.settings.space import load
 
     checked = load(space, *overrides)
-    from raylm.sweeps import driver
+    from raylm.drivers.sweep import driver
 
     return driver.sweep(checked).frame()
 
 
 def stop(run: Path | Run) -> bool:
     """Ask a run or a sweep to checkpoint and end. False if nothing is working on it."""
-    from raylm.stopping import STOP
+    from raylm.drivers.stopping import STOP
     from raylm.storage.lock import LOCK, is_locked
 
     place = Place.of(_path(run))

@@ -20,8 +20,8 @@ from unittest.mock import patch
 
 import pytest
 
+from raylm.drivers.jobs import Draft
 from raylm.errors import UserError
-from raylm.jobs import Draft
 from raylm.settings import recipe
 from raylm.settings.config import Config
 from raylm.settings.section import nest

@@ -11,11 +11,11 @@ import yaml
 import raylm
 from raylm.artifacts.sweep_folder import Ledger, Trial
 from raylm.cluster.session import train_here
+from raylm.drivers.sweep import points
+from raylm.drivers.sweep.trial import PointRunner
 from raylm.errors import UserError
 from raylm.settings import space
 from raylm.storage import Place
-from raylm.sweeps import schedule
-from raylm.sweeps.trial import PointRunner
 from tests.clusters import Command, Gates, raylm_command
 from tests.support import FAMILIES, wait_until
 
@@ -83,7 +83,7 @@ def test_a_search_over_tokenizers_ranks_by_bits_per_byte(workshop):
     def metric(family):
         loaded, datasets = (
             space.load(space_file(workshop, {"data.tokenizer": ["char", "bpe"]}, family)),
-            schedule.Datasets(),
+            points.Datasets(),
         )
         datasets.prepare_for(loaded, map)
         assert len(datasets.prepared) == 2
@@ -95,7 +95,7 @@ def test_a_search_over_tokenizers_ranks_by_bits_per_byte(workshop):
 
 
 def test_optuna_learns_from_the_ledger(workshop):
-    from raylm.sweeps.suggest import suggest
+    from raylm.drivers.sweep.optuna_search import suggest
 
     search = {"optim.momentum": {"uniform": [0, 0.99]}, "optim.betas": {"choice": [[0.9, 0.95], [0.8, 0.9]]}}
     loaded, ledger = space.load(space_file(workshop, search)), Ledger(Place.of("out"), {}, "val/accuracy", -1)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import raylm
-from raylm.training.tracker import tracking
+from raylm.drivers.tracker import tracking
 
 pytestmark = pytest.mark.slow
 

@@ -20,8 +20,8 @@ from raylm.artifacts.sweep_folder import Ledger, Trial
 from raylm.cluster.crew import Crew
 from raylm.cluster.session import Cluster, train_here
 from raylm.cluster.supervisor import supervise
+from raylm.drivers.sweep.trial import PointRunner
 from raylm.settings.space import SweepSettings
-from raylm.sweeps.trial import PointRunner
 
 _ENVIRONMENT = {
     "RAY_AIR_NEW_OUTPUT": "0",  # The new one prints a banner even when told to be silent.

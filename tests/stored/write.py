@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import raylm
-from raylm.jobs import Draft
+from raylm.drivers.jobs import Draft
 from raylm.settings import recipe
 from raylm.settings.section import nest
 from tests import support

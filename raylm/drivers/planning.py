@@ -5,7 +5,7 @@ from typing import Any
 
 from raylm.data.build import prepare
 from raylm.data.feed import Feed
-from raylm.jobs import Draft
+from raylm.drivers.jobs import Draft
 from raylm.settings.config import Config
 from raylm.terminal import plural, size
 from raylm.training.optimizers import assign

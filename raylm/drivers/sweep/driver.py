@@ -11,31 +11,32 @@ from rich.table import Table
 from raylm import terminal
 from raylm.artifacts.sweep_folder import Ledger, Trial
 from raylm.cluster.session import Cluster
+from raylm.drivers.jobs import Draft
+from raylm.drivers.stopping import stop_requests
+from raylm.drivers.sweep.points import Datasets, pending, trial_settings
+from raylm.drivers.sweep.points import identity as sweep_identity
 from raylm.errors import RaylmError, Stopped
-from raylm.jobs import Draft
 from raylm.settings import recipe
 from raylm.settings.config import seconds_in
 from raylm.settings.space import Space
-from raylm.stopping import stop_requests
 from raylm.storage import Place, digest, storage_root
 from raylm.storage.lock import locked
-from raylm.sweeps import schedule
 from raylm.terminal import cell, command, facts, plural, say, short, show, table
 
 LIVE_ROWS = 20
 
 
 def sweep(space: Space) -> Ledger:
-    base = recipe.load(space.base, schedule.trial_settings(space.base))
+    base = recipe.load(space.base, trial_settings(space.base))
     if Draft.of(base).source is not None:
         Draft.of(recipe.load(base, {"run.dir": None})).check()
     facts({"Output": base.run.dir or storage_root() / "runs"})
     with Cluster(base.cluster, needs_ray=True) as cluster:
         cluster.check()
-        datasets = schedule.Datasets()
+        datasets = Datasets()
         datasets.prepare_for(space, cluster.map)
         space = datasets.fair_space(space)
-        identity = schedule.identity(space, datasets)
+        identity = sweep_identity(space, datasets)
         place = Place.of(base.run.dir or str(storage_root() / f"runs/sweep-{space.name}-{digest(identity)[:8]}"))
         with locked(place):
             ledger = Ledger.open(place, identity, space.metric, space.sign)
@@ -50,14 +51,14 @@ def sweep(space: Space) -> Ledger:
     return ledger
 
 
-def _search(space: Space, ledger: Ledger, datasets: schedule.Datasets, cluster: Cluster) -> None:
+def _search(space: Space, ledger: Ledger, datasets: Datasets, cluster: Cluster) -> None:
     def changed(trial: Trial) -> None:
         ledger.save()
         values = ", ".join(f"{key}={cell(value)}" for key, value in trial.values.items())
         score = f" at step {trial.steps:,}, {ledger.metric} {trial.score:.4f}" if trial.score is not None else ""
         say(f"{trial.name} ({values}) {trial.status}{score}{f': {trial.reason}' if trial.reason else ''}")
 
-    points = schedule.pending(space, ledger, datasets, changed)
+    points = pending(space, ledger, datasets, changed)
     if not (first := next(points, None)):
         return
     cluster.connect(log_to=ledger.place)

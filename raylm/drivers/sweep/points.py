@@ -10,8 +10,8 @@ from raylm.artifacts.run import DATA_KEY, Job
 from raylm.artifacts.sweep_folder import Ledger, Trial
 from raylm.data.build.prepare import Mapper
 from raylm.data.dataset import Dataset
+from raylm.drivers.jobs import Draft
 from raylm.errors import UserError
-from raylm.jobs import Draft
 from raylm.settings.config import Config
 from raylm.settings.space import Point, Space
 from raylm.terminal import say
@@ -112,7 +112,7 @@ def pending(
 def _new_trials(space: Space, ledger: Ledger, number: int) -> list[Trial]:
     point: Point
     if space.sweep.method == "optuna":
-        from raylm.sweeps.suggest import suggest
+        from raylm.drivers.sweep.optuna_search import suggest
 
         point = suggest(space, ledger, number)
     else:

@@ -7,16 +7,16 @@ from contextlib import suppress
 from raylm import terminal
 from raylm.artifacts.run import Job, Run
 from raylm.cluster.session import Cluster
+from raylm.drivers.jobs import Draft
+from raylm.drivers.monitor import Monitor, data_facts, result_facts
+from raylm.drivers.stopping import stop_requests
+from raylm.drivers.tracker import tracking
 from raylm.errors import Diverged, RaylmError, Stopped
-from raylm.jobs import Draft
-from raylm.monitor import Monitor, data_facts, result_facts
 from raylm.settings.config import Config
-from raylm.stopping import stop_requests
 from raylm.storage import storage_root
 from raylm.storage.lock import locked
 from raylm.terminal import facts, say
 from raylm.training.events import Listener
-from raylm.training.tracker import tracking
 
 Train = Callable[[Job, Listener, threading.Event], bool]
 

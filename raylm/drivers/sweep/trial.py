@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from raylm.artifacts.run import Job
+from raylm.drivers.pretraining import Train, see_through
 from raylm.errors import Diverged, RaylmError, Stopped, UserError
-from raylm.pretraining import Train, see_through
 from raylm.storage.lock import locked_in_turn
 from raylm.training.events import Event, Placed, Recorded, Started, Stepped
 
