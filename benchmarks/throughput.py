@@ -23,8 +23,8 @@ from raylm.ops import cross_entropy, spiking, squared_relu, wkv
 from raylm.settings import recipe
 from raylm.settings.config import Config
 from raylm.training import hardware
-from raylm.training.learner import Learner
-from raylm.training.team import Team
+from raylm.training.distributed import Team
+from raylm.training.step import Learner
 from raylm.vocabulary import Vocabulary
 
 VOCABULARY, ROWS, LENGTH = 8192, 8, 256

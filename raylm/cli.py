@@ -67,7 +67,7 @@ def prepare(
 ) -> None:
     """Tokenize and pack a corpus, unless the cache has it."""
     dataset = api.prepare(*_recipe_first(settings))
-    from raylm.data.feed import first_rows
+    from raylm.data.loader import first_rows
     from raylm.drivers.monitor import data_facts
 
     decoded = first_rows(dataset, recipe.load(*_recipe_first(settings)), rows) if rows else []

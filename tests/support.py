@@ -125,11 +125,11 @@ def work(job, rank=0, size=1, meeting=None, stop_at=None):
     """One worker's part of a run. Returns a hash of its replica, and what it told."""
     import torch.distributed as dist
 
-    from raylm.training import hardware, learner, loop
-    from raylm.training.team import Team
+    from raylm.training import hardware, loop, step
+    from raylm.training.distributed import Team
 
     events, learners = [], []
-    build = learner.Learner.__init__
+    build = step.Learner.__init__
 
     def remember(self, *arguments):
         learners.append(self)
@@ -142,7 +142,7 @@ def work(job, rank=0, size=1, meeting=None, stop_at=None):
     if size > 1:
         dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=size)
     try:
-        with patch.object(learner.Learner, "__init__", remember):
+        with patch.object(step.Learner, "__init__", remember):
             team = Team(hardware.local_device(job.config.cluster.device), rank, size)
             loop.train(job, team, Hooks(events.append, should_stop))
     finally:

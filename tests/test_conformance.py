@@ -7,8 +7,8 @@ import torch
 import raylm
 from raylm.models.family import Cache
 from raylm.ops.wkv import wkv_plain
-from raylm.training.learner import Learner
-from raylm.training.team import Team
+from raylm.training.distributed import Team
+from raylm.training.step import Learner
 from tests.support import FAMILIES, assert_same_weights, column, random_ids, random_model, results
 
 CAUSAL = [family for family in FAMILIES if family != "denoiser"]
@@ -139,7 +139,7 @@ def test_generation_beyond_the_context_equals_full_passes(family):
 
 @every_family
 def test_a_saved_model_reloads_to_the_same_outputs(workshop, family, monkeypatch):
-    from raylm.training.archive import Archive
+    from raylm.training.checkpointer import Archive
 
     live, publish = [], Archive.publish_final
     monkeypatch.setattr(Archive, "publish_final", lambda self, at: (live.append(self.learner.model), publish(self, at)))

@@ -18,7 +18,7 @@ def leet(*words):
 
 def test_a_crash_and_a_resume_are_one_run_on_the_true_steps(workshop, monkeypatch):
     """User report 4."""
-    from raylm.training.learner import Learner
+    from raylm.training.step import Learner
 
     changes = {"wandb.project": "tests", "train.steps": 20, "train.checkpoint_every": 10, "train.eval_every": 10}
     config, step = workshop.config(changes=changes | {"train.sample_every": 1}), Learner.step

@@ -164,7 +164,7 @@ def test_schedules(settings, expected):
 
 @pytest.mark.parametrize("name", ["adamw", "sgd"])
 def test_steps_are_those_of_a_plain_torch_loop(workshop, name):
-    from raylm.data.feed import Feed
+    from raylm.data.loader import Feed
 
     changes = {"optim.name": name, "optim.clip": 0.5, "model.dropout": 0, "train.steps": 4, "train.precision": "fp64"}
     job = workshop.job(changes=changes)
@@ -210,9 +210,9 @@ def test_other_optimizers_and_precisions_learn_and_resume(workshop, changes):
 
 
 def test_fp16_finds_its_loss_scale_by_skipping(workshop, monkeypatch):
-    from raylm.training import learner
+    from raylm.training import step
 
-    monkeypatch.setattr(learner.Counters.__init__, "__defaults__", (0, 0, 2.0**24, 0))
+    monkeypatch.setattr(step.Counters.__init__, "__defaults__", (0, 0, 2.0**24, 0))
     run = workshop.train(changes={"train.precision": "fp16", "train.steps": 16})
     assert 0 < run.report["skipped_updates"] < 14
     assert run.checkpoints.of(16).progress().counters["loss_scale"] == 2.0 ** (24 - run.report["skipped_updates"])

@@ -16,8 +16,8 @@ from raylm.ops.wkv import wkv, wkv_plain
 from raylm.settings.config import Config
 from raylm.settings.families import parse_model_settings
 from raylm.settings.sampling import Filling
-from raylm.training.learner import Learner, Update
-from raylm.training.team import Team
+from raylm.training.distributed import Team
+from raylm.training.step import Learner, Update
 from raylm.vocabulary import Vocabulary
 from tests.support import ROOT, SHARED
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import ray.data
 
-from raylm.cluster.crew import Crew
+from raylm.cluster.resources import Crew
 from raylm.errors import RaylmError
 
 

@@ -22,7 +22,7 @@ from raylm.terminal import say
 from raylm.training.events import Hooks, Listener
 
 if TYPE_CHECKING:
-    from raylm.cluster.crew import Crew
+    from raylm.cluster.resources import Crew
 
 LOG = "ray.log"
 _ALWAYS = {
@@ -77,7 +77,7 @@ class Cluster:
     @cached_property
     def crew(self) -> Crew:
         self.connect()
-        from raylm.cluster.crew import Crew
+        from raylm.cluster.resources import Crew
 
         return Crew.fitting(self.settings, self.is_private)
 
@@ -164,7 +164,7 @@ class Cluster:
 
 def train_here(job: Job, tell: Listener, stop: threading.Event) -> bool:
     from raylm.training import hardware, loop
-    from raylm.training.team import Team
+    from raylm.training.distributed import Team
 
     return loop.train(job, Team(hardware.local_device(job.config.cluster.device)), Hooks(tell, stop.is_set))
 

@@ -12,8 +12,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raylm.artifacts.run import Job
 from raylm.cluster import internals
-from raylm.cluster.crew import Crew, Vacancies
 from raylm.cluster.mailbox import Arrived, Ended, Failed, Mailbox
+from raylm.cluster.resources import Crew, Vacancies
 from raylm.errors import RaylmError
 from raylm.terminal import plural
 from raylm.training.events import Listener, Notice, Placed, Saved, Started

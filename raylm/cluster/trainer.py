@@ -20,8 +20,8 @@ from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 
 from raylm.artifacts.run import Job
 from raylm.cluster import internals
-from raylm.cluster.crew import Crew
 from raylm.cluster.mailbox import Arrived, Ended, Failed
+from raylm.cluster.resources import Crew
 from raylm.errors import RaylmError
 from raylm.storage import Place
 from raylm.training.events import Event, Hooks, Stepped
@@ -66,7 +66,7 @@ def trainer_for(job: Job, crew: Crew, workers: int, mailbox: Any, meeting: str |
 
 def _work(job: Job, mailbox: Any, meeting: str | None) -> None:
     from raylm.training import loop
-    from raylm.training.team import Team
+    from raylm.training.distributed import Team
 
     context = ray.train.get_context()
     team = Team(get_device(), context.get_world_rank(), context.get_world_size())

@@ -17,7 +17,7 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from raylm.artifacts.run import Job
 from raylm.artifacts.sweep_folder import Ledger, Trial
-from raylm.cluster.crew import Crew
+from raylm.cluster.resources import Crew
 from raylm.cluster.session import Cluster, train_here
 from raylm.cluster.supervisor import supervise
 from raylm.drivers.sweep.trial import PointRunner

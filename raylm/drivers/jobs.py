@@ -15,7 +15,7 @@ from typing import Any
 from raylm.artifacts.checkpoints import Checkpoint
 from raylm.artifacts.model_folder import ModelFolder
 from raylm.artifacts.run import DATA_KEY, Job, Run, differences
-from raylm.data import feed
+from raylm.data import loader
 from raylm.data.build import prepare
 from raylm.data.dataset import Dataset
 from raylm.data.tokenizer import Tokenizer
@@ -82,7 +82,7 @@ class Draft:
 
     def job(self, name: str, dataset: Dataset) -> Job:
         config, origin = self.config, self.origin
-        feed.check_size(dataset, config)
+        loader.check_size(dataset, config)
         identity = self.identity() | {DATA_KEY: dataset.identity}
         if origin and dataset.tokenizer.hash != origin.tokenizer().hash:
             raise UserError(f"{origin.place} was trained with another tokenizer than {dataset.path} has. Use its data.")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raylm.data.build import prepare
-from raylm.data.feed import Feed
+from raylm.data.loader import Feed
 from raylm.drivers.jobs import Draft
 from raylm.settings.config import Config
 from raylm.terminal import plural, size

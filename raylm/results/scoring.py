@@ -8,7 +8,7 @@ from typing import Any
 from raylm.artifacts.model_folder import ModelFolder
 from raylm.data.build import prepare
 from raylm.data.dataset import Dataset
-from raylm.data.feed import Feed
+from raylm.data.loader import Feed
 from raylm.errors import UserError
 from raylm.settings import recipe
 from raylm.settings.config import Config
@@ -84,7 +84,7 @@ class Scoring:
     def share(self, dataset: Dataset, rank: int, size: int) -> dict[str, Any]:
         """One worker's sums, by split and source."""
         from raylm.training import evaluation, hardware
-        from raylm.training.team import Team
+        from raylm.training.distributed import Team
 
         dataset.fetch()
         team = Team(hardware.local_device(self.config.cluster.device), rank, size)
@@ -102,7 +102,7 @@ class Scoring:
 
     def result(self, dataset: Dataset, shares: Sequence[dict[str, Any]]) -> dict[str, Any]:
         from raylm.training import evaluation
-        from raylm.training.team import add_into
+        from raylm.training.distributed import add_into
 
         model, scored = self.folder.blueprint.build(device="meta"), {}
         for split in self.splits(dataset):

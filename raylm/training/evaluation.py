@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import torch
 
 from raylm.data.dataset import Dataset
-from raylm.data.feed import Feed
+from raylm.data.loader import Feed
 from raylm.data.rows import Rows
 from raylm.data.tokenizer import Tokenizer
 from raylm.models.family import Family, Sums
 from raylm.training import hardware
-from raylm.training.team import Team, add_into
+from raylm.training.distributed import Team, add_into
 
 SAMPLE_TOKENS = 40
 SAMPLE_TEMPERATURE = 0.9

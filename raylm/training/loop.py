@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from raylm.artifacts.run import Job
-from raylm.data.feed import Feed
+from raylm.data.loader import Feed
 from raylm.errors import Diverged, UserError
 from raylm.settings.config import Config, seconds_in
 from raylm.storage import Place
 from raylm.training import evaluation, hardware, schedule
-from raylm.training.archive import Archive
+from raylm.training.checkpointer import Archive
+from raylm.training.distributed import Team
 from raylm.training.events import Hooks, Notice, Started, Stepped
-from raylm.training.learner import Learner, StepResult, Update
-from raylm.training.team import Team
+from raylm.training.step import Learner, StepResult, Update
 
 
 def train(job: Job, team: Team, hooks: Hooks) -> bool:

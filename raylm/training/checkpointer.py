@@ -13,7 +13,7 @@ from raylm.artifacts.model_folder import ModelFolder, read_tensors, write_model,
 from raylm.artifacts.run import Job
 from raylm.storage import Place, not_visible
 from raylm.training.events import Event, Hooks, Notice, Recorded, Sampled, Saved
-from raylm.training.learner import Counters, Learner
+from raylm.training.step import Counters, Learner
 
 
 class Archive:

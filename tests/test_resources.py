@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from raylm.cluster import supervisor
-from raylm.cluster.crew import Crew
 from raylm.cluster.internals import NodeType
+from raylm.cluster.resources import Crew
 from raylm.errors import RaylmError, UserError
 from raylm.settings.config import ClusterSettings
 from tests.support import ROOT

@@ -16,8 +16,8 @@ from raylm.models.family import Batch, Family, Outcome, State, Sums
 from raylm.ops.cross_entropy import IGNORED
 from raylm.settings.config import Config
 from raylm.training import hardware
+from raylm.training.distributed import Team, add_into
 from raylm.training.optimizers import Optimizer
-from raylm.training.team import Team, add_into
 
 LOSS_SCALE = 2.0**16
 LOSS_SCALE_GROWS_AFTER = 2000
