@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import raylm
-from raylm.artifacts.model_folder import read_tensors
 from raylm.errors import Diverged, UserError
 from raylm.models import rwkv7
 from raylm.models.family import Batch, Cache
@@ -17,6 +16,7 @@ from raylm.models.sampling import choose
 from raylm.models.srcn import SRCN
 from raylm.settings.families import RWKV7Settings
 from raylm.settings.sampling import Filling, Sampling
+from raylm.training.weights import read_tensors
 from tests.support import assert_same_weights, column, random_ids, random_model, results, weights, write_jsonl
 
 

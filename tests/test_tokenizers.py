@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from tokenizers import models, normalizers, pre_tokenizers, processors
 
 from raylm.data import tokenizer
-from raylm.data.read.units import WORD_END
 from raylm.data.tokenizer import Tokenizer
+from raylm.data.word_ends import WORD_END
 from tests.support import FAMILIES, documents, needing_the_hub, prepared, sentences, shared, stream, write_jsonl
 
 

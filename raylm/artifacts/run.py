@@ -6,16 +6,15 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raylm.artifacts.checkpoints import Checkpoints
 from raylm.artifacts.metrics_log import read_records
-from raylm.artifacts.model_folder import ModelFolder
-from raylm.data.dataset import Dataset
 from raylm.errors import RaylmError, UserError, check_version
-from raylm.models.blueprint import Blueprint
-from raylm.settings.config import Config
-from raylm.storage import Place, digest
+from raylm.storage import Place
+
+if TYPE_CHECKING:
+    from raylm.artifacts.job import Job
 
 VERSION = 1
 RECORD = "run.json"
@@ -130,23 +129,3 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         else:
             changed.append(f"{key} was {old.get(key, 'unset')} and is now {new.get(key, 'unset')}")
     return changed
-
-
-@dataclass(frozen=True)
-class Job:
-    """All that a worker needs to know. Paths are absolute."""
-
-    config: Config
-    run: Run
-    dataset: Dataset
-    blueprint: Blueprint
-    identity: dict[str, Any]  # What decides the result.
-    provenance: dict[str, Any]
-    origin: ModelFolder | None = None  # What `train.init_from` or `train.resume_from` means.
-
-    def yardstick(self) -> dict[str, str]:
-        """Equal for runs whose validation figures compare."""
-        dataset, config = self.dataset, self.config
-        shards, layout = dataset.shards_of("validation"), config.model.layout(dataset.vocabulary.is_text)
-        rows = [[shard.hash for shard in shards], layout, config.data.seq_len, config.train.eval_rows]
-        return {"tokenizer": dataset.manifest["tokenizer"]["hash"], "rows": digest(rows)}

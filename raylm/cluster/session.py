@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from raylm.artifacts.run import Job
+from raylm.artifacts.job import Job
 from raylm.errors import RaylmError, UserError
 from raylm.settings.config import ClusterSettings
 from raylm.storage import Place

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raylm.artifacts.run import Job
+from raylm.artifacts.job import Job
 from raylm.cluster import internals
 from raylm.cluster.mailbox import Arrived, Ended, Failed, Mailbox
 from raylm.cluster.resources import Crew, Vacancies

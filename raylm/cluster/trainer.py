@@ -18,7 +18,7 @@ from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 
-from raylm.artifacts.run import Job
+from raylm.artifacts.job import Job
 from raylm.cluster import internals
 from raylm.cluster.mailbox import Arrived, Ended, Failed
 from raylm.cluster.resources import Crew

@@ -15,7 +15,7 @@ from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 from ray.tune.search import Searcher
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
-from raylm.artifacts.run import Job
+from raylm.artifacts.job import Job
 from raylm.artifacts.sweep_folder import Ledger, Trial
 from raylm.cluster.resources import Crew
 from raylm.cluster.session import Cluster, train_here

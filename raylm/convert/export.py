@@ -11,13 +11,14 @@ from unittest.mock import patch
 
 import torch
 
-from raylm.artifacts.model_folder import CONFIG, PROVENANCE, WEIGHTS, ModelFolder, write_tensors
+from raylm.artifacts.model_folder import CONFIG, PROVENANCE, WEIGHTS, ModelFolder
 from raylm.convert import rwkv_layout, transformers_layout
 from raylm.data import tokenizer
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import RaylmError, UserError
 from raylm.models.family import Family
 from raylm.storage import Place, to_json
+from raylm.training.weights import load_model, write_tensors
 
 POSITIONS = 64
 TOLERANCE = 1e-4  # For logits up to 10. Beyond, it grows with them, as float32's own rounding does.
@@ -35,7 +36,7 @@ def export(folder: ModelFolder, target: Place) -> float:
     library = "rwkv" if family == "rwkv7" else "transformers"
     if not importlib.util.find_spec(library):
         raise UserError(f"An export is checked by loading it in {library}. Install that, or raylm's extra `export`.")
-    model, used = folder.build().float(), folder.tokenizer()
+    model, used = load_model(folder).float(), folder.tokenizer()
     length = min(POSITIONS, model.context or POSITIONS)
     ids = torch.randint(used.vocabulary.size, (1, length), generator=torch.Generator().manual_seed(0))
     with target.publishing("README.md") as draft, torch.no_grad():

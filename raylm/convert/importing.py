@@ -3,7 +3,7 @@
 import pickle
 from typing import Any
 
-from raylm.artifacts.model_folder import CONFIG, VERSION, ModelFolder, load_weights, read_tensors, write_model
+from raylm.artifacts.model_folder import CONFIG, VERSION, ModelFolder
 from raylm.data import tokenizer
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError
@@ -29,6 +29,8 @@ def imported(name: str) -> ModelFolder | None:
     stamps = revision or [(info.path, info.size, info.mtime_ns) for info in files]
     target = storage_root() / f"cache/models/{digest([VERSION, name, stamps])[:16]}"
     if not ModelFolder.at(target):
+        from raylm.training.weights import write_model
+
         try:
             blueprint, weights, used = _from_rwkv(place) if is_rwkv else _from_transformers(place)
         except (UserError, KeyError) as error:
@@ -42,6 +44,7 @@ def imported(name: str) -> ModelFolder | None:
 
 def _from_transformers(place: Place) -> Converted:
     from raylm.convert import transformers_layout
+    from raylm.training.weights import load_weights, read_tensors
 
     config = (place / CONFIG).read_json()
     settings = transformers_layout.gpt_settings(config)
@@ -66,6 +69,7 @@ def _from_rwkv(file: Place) -> Converted:
     import torch
 
     from raylm.convert import rwkv_layout
+    from raylm.training.weights import load_weights
 
     try:
         with file.fetched() as local:

@@ -14,7 +14,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
 
 from raylm.data import fast_encoding
-from raylm.data.read.units import WORD_END
+from raylm.data.word_ends import WORD_END
 from raylm.errors import UserError
 from raylm.storage import Place, hub
 from raylm.vocabulary import Vocabulary

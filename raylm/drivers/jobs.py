@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from raylm.artifacts.checkpoints import Checkpoint
+from raylm.artifacts.job import Job
 from raylm.artifacts.model_folder import ModelFolder
-from raylm.artifacts.run import DATA_KEY, Job, Run, differences
+from raylm.artifacts.run import DATA_KEY, Run, differences
 from raylm.data import loader
 from raylm.data.build import prepare
 from raylm.data.dataset import Dataset

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from raylm import terminal
-from raylm.artifacts.run import Job, Run
+from raylm.artifacts.job import Job
+from raylm.artifacts.run import Run
 from raylm.cluster.session import Cluster
 from raylm.drivers.jobs import Draft
 from raylm.drivers.monitor import Monitor, data_facts, result_facts

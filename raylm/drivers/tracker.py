@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from raylm.artifacts.job import Job
 from raylm.artifacts.metrics_log import read_records
-from raylm.artifacts.run import Job
 from raylm.training.events import Event, Listener, Notice, Recorded, Sampled
 
 

@@ -9,6 +9,7 @@ from raylm.artifacts.model_folder import ModelFolder
 from raylm.errors import UserError
 from raylm.settings.sampling import Filling
 from raylm.training import hardware
+from raylm.training.weights import load_model
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -35,7 +36,7 @@ class Model:
         self.path = str(folder.place)
         self.provenance = folder.provenance
         self.tokenizer = folder.tokenizer()
-        self.module = folder.build().to(hardware.local_device(device))
+        self.module = load_model(folder).to(hardware.local_device(device))
 
     def __repr__(self) -> str:
         return f"<raylm {self.module.settings.family} model of {self.module.parameter_count():,} parameters>"

@@ -85,10 +85,11 @@ class Scoring:
         """One worker's sums, by split and source."""
         from raylm.training import evaluation, hardware
         from raylm.training.distributed import Team
+        from raylm.training.weights import load_model
 
         dataset.fetch()
         team = Team(hardware.local_device(self.config.cluster.device), rank, size)
-        model, feed = self.folder.build().to(team.device), Feed(dataset, self.config)
+        model, feed = load_model(self.folder).to(team.device), Feed(dataset, self.config)
         wanted = self.config.train.precision
         precision = "fp32" if wanted == "auto" else hardware.precision_on(team.device, wanted)
         model = model.double() if precision == "fp64" else model

@@ -8,12 +8,13 @@ import torch
 
 from raylm.artifacts import checkpoints
 from raylm.artifacts.checkpoints import Checkpoint, Progress
+from raylm.artifacts.job import Job
 from raylm.artifacts.metrics_log import Journal
-from raylm.artifacts.model_folder import ModelFolder, read_tensors, write_model, write_tensors
-from raylm.artifacts.run import Job
+from raylm.artifacts.model_folder import ModelFolder
 from raylm.storage import Place, not_visible
 from raylm.training.events import Event, Hooks, Notice, Recorded, Sampled, Saved
 from raylm.training.step import Counters, Learner
+from raylm.training.weights import load_into, read_tensors, write_model, write_tensors
 
 
 class Archive:
@@ -44,7 +45,7 @@ class Archive:
         elif origin and job.config.train.resume_from:
             progress = replace(self._load(Checkpoint(0, origin.place)), best_step=None, best_loss=None)
         elif origin:
-            origin.load_into(self.learner.model)
+            load_into(self.learner.model, origin.place)
             self.learner.state = self.learner.model.initial_state(job.config.train.batch_size)
         if self.team.is_leader:
             self.metrics = Journal(self.run.metrics_file, newest.step if newest else None)
@@ -54,7 +55,7 @@ class Archive:
 
     def _load(self, checkpoint: Checkpoint) -> Progress:
         learner, progress = self.learner, checkpoint.progress()
-        self.folder(checkpoint.place).load_into(learner.model)
+        load_into(learner.model, checkpoint.place)
         with (checkpoint.place / checkpoints.OPTIMIZER).fetched() as file:
             learner.optimizer.load_state_dict(learner.model, torch.load(file, "cpu", weights_only=True))
         if learner.state:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from raylm.artifacts.run import Job
+from raylm.artifacts.job import Job
 from raylm.data.loader import Feed
 from raylm.errors import Diverged, UserError
 from raylm.settings.config import Config, seconds_in
@@ -19,6 +19,7 @@ from raylm.training.checkpointer import Archive
 from raylm.training.distributed import Team
 from raylm.training.events import Hooks, Notice, Started, Stepped
 from raylm.training.step import Learner, StepResult, Update
+from raylm.training.weights import load_into
 
 
 def train(job: Job, team: Team, hooks: Hooks) -> bool:
@@ -206,7 +207,7 @@ class _Training:
             "test": None,
         }
         if self.feed.held_out("test"):
-            self.archive.folder(Place.of(self.job.run.best)).load_into(self.model)
+            load_into(self.model, Place.of(self.job.run.best))
             report["test"] = self._evaluate("test")
         if self.team.is_leader:
             self.job.run.report_file.write_json(report)

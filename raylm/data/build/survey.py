@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from raylm.data.build.selection import Selection, fingerprint
-from raylm.data.read.units import WORD_END, Unit
+from raylm.data.read.units import Unit
+from raylm.data.word_ends import WORD_END
 
 PASSAGE = 8192  # Long documents are sampled in passages of about this many characters.
 SAMPLED_UNITS = 64

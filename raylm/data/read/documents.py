@@ -11,7 +11,8 @@ import numpy as np
 from raylm.data.read import records
 from raylm.data.read.decoding import line_at, text_blocks
 from raylm.data.read.records import Bad, Unreadable
-from raylm.data.read.units import Reading, Span, Unit, byte_range, last_word_end
+from raylm.data.read.units import Reading, Span, Unit, byte_range
+from raylm.data.word_ends import last_word_end
 from raylm.errors import UserError
 from raylm.storage import not_visible
 

@@ -10,16 +10,11 @@ import pyarrow.parquet as pq
 
 from raylm.data.read.decoding import byte_blocks, encoding_of
 from raylm.data.read.files import File
+from raylm.data.word_ends import WORD_END_BYTES
 
 UNIT_BYTES = 16 << 20
 MOST_UNITS = 4096  # Units grow with the corpus beyond this, since each worker maps every shard.
 FILES_IN_A_UNIT = 500  # Opening a file takes time too, above all in an object store.
-
-# A word ends before a space or line end that follows a visible character. GPT-2's pre-tokenizer cuts there too: none
-# of its pieces runs from a visible character into white space, and none looks back.
-WORD_END = re.compile(r"(?<=\S)[ \n]")
-# The same in UTF-8, for the visible characters of ASCII, of most alphabets and of Chinese with its full stop.
-_WORD_END_BYTES = rb"(?:[!-~]|[\xc3-\xdf][\x80-\xbf]|[\xe4-\xed][\x80-\xbf]{2}|\xe3\x80\x82)(?=[ \n]|\r\n)"
 
 
 @dataclass(frozen=True)
@@ -97,7 +92,7 @@ def _boundary(file: File, reading: Reading) -> re.Pattern[bytes] | None:
     if file.format != "text":
         return None
     if separator is None:
-        return re.compile(_WORD_END_BYTES) if reading.in_pieces else None
+        return re.compile(WORD_END_BYTES) if reading.in_pieces else None
     if separator == "blank-line":
         return re.compile(rb"\n[ \t\r]{0,100}\n")
     # Where "---" ends in "-----" depends on where the search began.
@@ -123,11 +118,3 @@ def _search(file: File, offset: int, search: Callable[[bytes], re.Match[bytes] |
         if match := search(window):
             return offset + match.end()
     return file.size
-
-
-def last_word_end(text: str) -> int:
-    """Where the last of the word ends near the end of `text` is, or 0."""
-    for reach in (1000, len(text)):
-        if ends := [match.start() for match in WORD_END.finditer(text, max(0, len(text) - reach))]:
-            return ends[-1]
-    return 0

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from raylm.artifacts.run import DATA_KEY, Job
+from raylm.artifacts.job import Job
+from raylm.artifacts.run import DATA_KEY
 from raylm.artifacts.sweep_folder import Ledger, Trial
 from raylm.data.build.prepare import Mapper
 from raylm.data.dataset import Dataset

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from raylm.artifacts.run import Job
+from raylm.artifacts.job import Job
 from raylm.drivers.pretraining import Train, see_through
 from raylm.errors import Diverged, RaylmError, Stopped, UserError
 from raylm.storage.lock import locked_in_turn
