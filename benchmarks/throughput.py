@@ -23,8 +23,8 @@ from raylm.ops import cross_entropy, spiking, squared_relu, wkv
 from raylm.settings import recipe
 from raylm.settings.config import Config
 from raylm.training import hardware
-from raylm.training.distributed import Team
-from raylm.training.step import Learner
+from raylm.training.distributed import ProcessGroup
+from raylm.training.step import TrainStep
 from raylm.vocabulary import Vocabulary
 
 VOCABULARY, ROWS, LENGTH = 8192, 8, 256
@@ -78,7 +78,7 @@ def _against_transformers(bench: Bench, settings: dict[str, Any], layout: Any) -
     ours = _build(settings, VOCABULARY, "cpu")
     theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**layout(ours)[0]))
     optimizer = torch.optim.AdamW(theirs.to(bench.device).parameters(), 1e-5)
-    learner = Learner(ours, config, Team(hardware.local_device(bench.device)))
+    learner = TrainStep(ours, config, ProcessGroup(hardware.local_device(bench.device)))
     rows = np.random.default_rng(0).integers(VOCABULARY, size=(ROWS, LENGTH + 1))
     ids = torch.tensor(rows[:, :-1], device=bench.device)
 
@@ -164,9 +164,9 @@ def _utilisation(bench: Bench, family: str) -> None:
     config = recipe.load(config, {"train.batch_size": config.train.micro_batch_size or config.train.batch_size})
     size, length = config.data.vocab_size or 100, config.data.seq_len
     model = Blueprint(config.model, Vocabulary(size, size - 1), length).build()
-    learner = Learner(model, config, Team(hardware.local_device(bench.device)))
+    learner = TrainStep(model, config, ProcessGroup(hardware.local_device(bench.device)))
     rows = list(np.random.default_rng(0).integers(size, size=(config.train.batch_size, length - 1)))
     seconds = [_seconds(lambda: learner.step(learner.load(rows, 0), 0, 0.01)) for _ in range(2 + bench.repeats)][2:]
     flops = model.flops_per_token() * len(rows) * (length - 2)
-    peak = hardware.peak_flops(learner.team.device, learner.precision)
+    peak = hardware.peak_flops(learner.process_group.device, learner.precision)
     show(f"{name}: utilisation", [flops / it / peak for it in seconds], ".0%")

@@ -30,10 +30,10 @@ def prepare(recipe: Recipe = DEFAULT, *overrides: Override) -> Dataset:
     """Tokenize and pack the corpus, unless the cache has it."""
     config = recipes.load(recipe, *overrides)
     from raylm.cluster.session import Cluster
-    from raylm.drivers.jobs import Draft
+    from raylm.drivers.jobs import JobBuilder
 
     with Cluster(config.cluster) as cluster:
-        return Draft.of(config).prepare(cluster.map)
+        return JobBuilder.of(config).prepare(cluster.map)
 
 
 def pretrain(recipe: Recipe = DEFAULT, *overrides: Override) -> Run:

@@ -67,10 +67,10 @@ def prepare(
 ) -> None:
     """Tokenize and pack a corpus, unless the cache has it."""
     dataset = api.prepare(*_recipe_first(settings))
-    from raylm.data.loader import first_rows
+    from raylm.data.loader import first_sequences
     from raylm.drivers.monitor import data_facts
 
-    decoded = first_rows(dataset, recipe.load(*_recipe_first(settings)), rows) if rows else []
+    decoded = first_sequences(dataset, recipe.load(*_recipe_first(settings)), rows) if rows else []
     if as_json:
         _print_json(dataset.summary() | ({"rows": decoded} if rows else {}))
         return

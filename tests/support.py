@@ -20,7 +20,7 @@ from unittest.mock import patch
 
 import pytest
 
-from raylm.drivers.jobs import Draft
+from raylm.drivers.jobs import JobBuilder
 from raylm.errors import UserError
 from raylm.settings import recipe
 from raylm.settings.config import Config
@@ -126,10 +126,10 @@ def work(job, rank=0, size=1, meeting=None, stop_at=None):
     import torch.distributed as dist
 
     from raylm.training import hardware, loop, step
-    from raylm.training.distributed import Team
+    from raylm.training.distributed import ProcessGroup
 
     events, learners = [], []
-    build = step.Learner.__init__
+    build = step.TrainStep.__init__
 
     def remember(self, *arguments):
         learners.append(self)
@@ -142,9 +142,9 @@ def work(job, rank=0, size=1, meeting=None, stop_at=None):
     if size > 1:
         dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=size)
     try:
-        with patch.object(step.Learner, "__init__", remember):
-            team = Team(hardware.local_device(job.config.cluster.device), rank, size)
-            loop.train(job, team, Hooks(events.append, should_stop))
+        with patch.object(step.TrainStep, "__init__", remember):
+            process_group = ProcessGroup(hardware.local_device(job.config.cluster.device), rank, size)
+            loop.train(job, process_group, Hooks(events.append, should_stop))
     finally:
         if size > 1:
             _groups.append(dist.group.WORLD)
@@ -186,7 +186,7 @@ class Workshop:
         return str(Path(name).absolute())
 
     def job(self, family="gpt", changes=None):
-        draft = Draft.of(self.config(family, changes))
+        draft = JobBuilder.of(self.config(family, changes))
         return draft.job("test", draft.prepare(map))
 
     def train(self, family="gpt", changes=None, workers=1, stop_at=None, run=None):

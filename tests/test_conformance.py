@@ -7,8 +7,8 @@ import torch
 import raylm
 from raylm.models.family import Cache
 from raylm.ops.wkv import wkv_plain
-from raylm.training.distributed import Team
-from raylm.training.step import Learner
+from raylm.training.distributed import ProcessGroup
+from raylm.training.step import TrainStep
 from tests.support import FAMILIES, assert_same_weights, column, random_ids, random_model, results
 
 CAUSAL = [family for family in FAMILIES if family != "denoiser"]
@@ -61,7 +61,7 @@ def test_very_unequal_rows_are_weighted_by_their_targets(workshop, family):
     for size in (8, 2, 1):
         changes = FP64 | WITHOUT_NOISE.get(family, {}) | {"train.batch_size": 8, "train.micro_batch_size": size}
         job = workshop.job(family, changes)
-        learner = Learner(job.blueprint.build(), job.config, Team())
+        learner = TrainStep(job.blueprint.build(), job.config, ProcessGroup())
         result = learner.step(learner.load(rows, 0), 0, 1.0)
         outcomes.append([float(result.sums["loss"]), float(result.sums["targets"]), *result.norms])
     assert outcomes[0][1] == 71
@@ -139,10 +139,12 @@ def test_generation_beyond_the_context_equals_full_passes(family):
 
 @every_family
 def test_a_saved_model_reloads_to_the_same_outputs(workshop, family, monkeypatch):
-    from raylm.training.checkpointer import Archive
+    from raylm.training.checkpointer import Checkpointer
 
-    live, publish = [], Archive.publish_final
-    monkeypatch.setattr(Archive, "publish_final", lambda self, at: (live.append(self.learner.model), publish(self, at)))
+    live, publish = [], Checkpointer.publish_final
+    monkeypatch.setattr(
+        Checkpointer, "publish_final", lambda self, at: (live.append(self.learner.model), publish(self, at))
+    )
     model, ids = raylm.load(workshop.train(family, {"train.steps": 4}).final), random_ids(2, 24, 20)
     assert torch.equal(model.module(ids), live[0].eval()(ids))
     assert model.generate("the", max_tokens=8).startswith("the")

@@ -322,9 +322,9 @@ class Net(nn.Module):
 
     def test_all_workers_skip_when_one_has_a_bad_loss(self, workshop):
         changes = {"model.poison": 0, "train.max_skips": 12}
-        team, alone = workshop.train("mine.py:Net", changes, 2), workshop.train("mine.py:Net", changes)
-        assert 0 < team.report["skipped_updates"] == alone.report["skipped_updates"] < 12
-        assert [record.keys() for record in results(team)] == [record.keys() for record in results(alone)]
+        process_group, alone = workshop.train("mine.py:Net", changes, 2), workshop.train("mine.py:Net", changes)
+        assert 0 < process_group.report["skipped_updates"] == alone.report["skipped_updates"] < 12
+        assert [record.keys() for record in results(process_group)] == [record.keys() for record in results(alone)]
 
     @pytest.mark.parametrize(
         ("words", "expected"),

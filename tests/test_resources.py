@@ -9,7 +9,7 @@ import yaml
 
 from raylm.cluster import supervisor
 from raylm.cluster.internals import NodeType
-from raylm.cluster.resources import Crew
+from raylm.cluster.resources import WorkerResources
 from raylm.errors import RaylmError, UserError
 from raylm.settings.config import ClusterSettings
 from tests.support import ROOT
@@ -18,7 +18,9 @@ HEAD, GPU_NODE = NodeType({"CPU": 8}, 1), NodeType({"CPU": 16, "GPU": 4}, 1)
 
 
 def crew(present, possible=(), private=False, **settings):
-    found = Crew.for_nodes(ClusterSettings(**{"device": "auto"} | settings), private, present, list(possible))
+    found = WorkerResources.for_nodes(
+        ClusterSettings(**{"device": "auto"} | settings), private, present, list(possible)
+    )
     return found.least, found.most, found.resources, found.capacity
 
 
@@ -56,7 +58,7 @@ def test_only_failures_without_progress_use_up_the_retries(workshop, monkeypatch
         return SimpleNamespace(watch=lambda: None, failure=None, asked_to_stop=False, **outcome)
 
     monkeypatch.setattr(supervisor, "_Attempt", attempt)
-    arguments = workshop.job(), lambda event: None, threading.Event(), Crew(1, 1, {}, 1, True, 1)
+    arguments = workshop.job(), lambda event: None, threading.Event(), WorkerResources(1, 1, {}, 1, True, 1)
     if all(saves):
         assert supervisor.supervise(*arguments)
     else:
@@ -78,5 +80,5 @@ def test_cluster_yaml_is_valid_pinned_closed_and_trains_on_gpus(monkeypatch):
         monkeypatch.setenv(name, value)
     head, gpu = (NodeType(it["resources"], it["max_workers"] or 1) for it in config["available_node_types"].values())
     assert config["available_node_types"]["gpu"]["min_workers"] == 0
-    found = Crew.for_nodes(ClusterSettings(), False, [head], [head, gpu])
+    found = WorkerResources.for_nodes(ClusterSettings(), False, [head], [head, gpu])
     assert (found.on_gpus, found.least, found.most, found.capacity) == (True, 1, 4, 4)

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import raylm
-from raylm.artifacts.sweep_folder import Ledger, Trial
+from raylm.artifacts.sweep_folder import SweepFolder, Trial
 from raylm.cluster.session import train_here
 from raylm.drivers.sweep import points
 from raylm.drivers.sweep.trial import PointRunner
@@ -98,7 +98,7 @@ def test_optuna_learns_from_the_ledger(workshop):
     from raylm.drivers.sweep.optuna_search import suggest
 
     search = {"optim.momentum": {"uniform": [0, 0.99]}, "optim.betas": {"choice": [[0.9, 0.95], [0.8, 0.9]]}}
-    loaded, ledger = space.load(space_file(workshop, search)), Ledger(Place.of("out"), {}, "val/accuracy", -1)
+    loaded, ledger = space.load(space_file(workshop, search)), SweepFolder(Place.of("out"), {}, "val/accuracy", -1)
     for number in range(30):
         point = suggest(loaded, ledger, number)
         ledger.trials.append(Trial("", number, point, status="completed", score=-abs(point["optim.momentum"] - 0.8)))
@@ -107,7 +107,7 @@ def test_optuna_learns_from_the_ledger(workshop):
 
 def test_points_rank_by_their_mean_and_text_stays_text_in_the_table():
     scores = {0: [1.0, 5.0], 1: [2.0, 3.0], 2: [0.5, None]}
-    ledger = Ledger(Place.of("out"), {}, "val/loss", 1)
+    ledger = SweepFolder(Place.of("out"), {}, "val/loss", 1)
     for point, seeds in scores.items():
         for seed, score in enumerate(seeds):
             trial = Trial(f"{point}-{seed}", point, {"train.sample_prompt": '=1+1,"\n'}, seed, score=score)
@@ -122,7 +122,7 @@ def test_points_rank_by_their_mean_and_text_stays_text_in_the_table():
         pytest.approx(0.5**0.5),
     )
     assert best["train.sample_prompt"] == "'=1+1,\"\n" and Path("out/best.yaml").read_text() == "1-0"
-    assert Ledger.at(Place.of("out")) == ledger
+    assert SweepFolder.at(Place.of("out")) == ledger
 
 
 @pytest.mark.parametrize(("rate", "status"), [(0.01, "completed"), (1e30, "diverged")])

@@ -18,16 +18,16 @@ def leet(*words):
 
 def test_a_crash_and_a_resume_are_one_run_on_the_true_steps(workshop, monkeypatch):
     """User report 4."""
-    from raylm.training.step import Learner
+    from raylm.training.step import TrainStep
 
     changes = {"wandb.project": "tests", "train.steps": 20, "train.checkpoint_every": 10, "train.eval_every": 10}
-    config, step = workshop.config(changes=changes | {"train.sample_every": 1}), Learner.step
+    config, step = workshop.config(changes=changes | {"train.sample_every": 1}), TrainStep.step
     monkeypatch.setattr(
-        Learner, "step", lambda self, updates, at, lr: step(self, updates, at, lr) if at < 15 else 1 / 0
+        TrainStep, "step", lambda self, updates, at, lr: step(self, updates, at, lr) if at < 15 else 1 / 0
     )
     with pytest.raises(ZeroDivisionError):
         raylm.pretrain(config)
-    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(TrainStep, "step", step)
     run = raylm.pretrain(config)
 
     assert [record["step"] for record in run.metrics] == list(range(1, 21))

@@ -19,11 +19,11 @@ from tests.support import assert_same_weights, column, results, sentences, weigh
 
 @pytest.mark.parametrize("workers", [2, 3])
 def test_the_number_of_workers_changes_only_rounding(workshop, workers):
-    alone, team = workshop.trained(), workshop.trained(workers=workers)
-    assert column(team) == pytest.approx(column(alone), abs=1e-5)
-    assert team.report["val"] == pytest.approx(alone.report["val"], abs=1e-4)
-    assert team.report["val"]["targets"] == alone.report["val"]["targets"]
-    assert team.report["workers"] == workers
+    alone, process_group = workshop.trained(), workshop.trained(workers=workers)
+    assert column(process_group) == pytest.approx(column(alone), abs=1e-5)
+    assert process_group.report["val"] == pytest.approx(alone.report["val"], abs=1e-4)
+    assert process_group.report["val"]["targets"] == alone.report["val"]["targets"]
+    assert process_group.report["workers"] == workers
 
 
 def test_a_worker_without_a_micro_batch_adds_nothing(workshop):
@@ -164,11 +164,11 @@ def test_schedules(settings, expected):
 
 @pytest.mark.parametrize("name", ["adamw", "sgd"])
 def test_steps_are_those_of_a_plain_torch_loop(workshop, name):
-    from raylm.data.loader import Feed
+    from raylm.data.loader import BatchLoader
 
     changes = {"optim.name": name, "optim.clip": 0.5, "model.dropout": 0, "train.steps": 4, "train.precision": "fp64"}
     job = workshop.job(changes=changes)
-    model, feed = job.blueprint.build().double(), Feed(job.dataset, job.config)
+    model, feed = job.blueprint.build().double(), BatchLoader(job.dataset, job.config)
     decayed = [p for name, p in model.named_parameters() if p.ndim == 2 and "blocks" in name]
     others = [p for p in model.parameters() if p not in set(decayed)]
     groups = [{"params": decayed, "weight_decay": 0.1}, {"params": others, "weight_decay": 0}]

@@ -16,8 +16,8 @@ from raylm.ops.wkv import wkv, wkv_plain
 from raylm.settings.config import Config
 from raylm.settings.families import parse_model_settings
 from raylm.settings.sampling import Filling
-from raylm.training.distributed import Team
-from raylm.training.step import Learner, Update
+from raylm.training.distributed import ProcessGroup
+from raylm.training.step import TrainStep, Update
 from raylm.vocabulary import Vocabulary
 from tests.support import ROOT, SHARED
 
@@ -227,7 +227,7 @@ def test_srcn_trained_in_windows():
 
     vectors, model, batch = srcn()
     config = Config(optim=recipe.load("srcn-full").optim, train={"batch_size": len(batch.inputs)})
-    learner, before = Learner(model, config, Team()), vectors.under("weight.", SRCN_NAMES)
+    learner, before = TrainStep(model, config, ProcessGroup()), vectors.under("weight.", SRCN_NAMES)
     learner.state = {"threshold": vectors["input.threshold"]}
     updates, losses = [], []
     for window in model.updates(list(vectors["input.tokens"].numpy()), None):

@@ -25,7 +25,7 @@ class Job:
     provenance: dict[str, Any]
     origin: ModelFolder | None = None  # What `train.init_from` or `train.resume_from` means.
 
-    def yardstick(self) -> dict[str, str]:
+    def validation_fingerprint(self) -> dict[str, str]:
         """Equal for runs whose validation figures compare."""
         dataset, config = self.dataset, self.config
         shards, layout = dataset.shards_of("validation"), config.model.layout(dataset.vocabulary.is_text)

@@ -26,7 +26,7 @@ def _line(record: dict[str, Any]) -> bytes:
     return json.dumps(finite, ensure_ascii=False).encode() + b"\n"
 
 
-class Journal:
+class MetricsLog:
     def __init__(self, file: Place, up_to_step: int | None) -> None:
         """Later steps than the checkpoint's are about to be trained again, so their records go."""
         self.file = file

@@ -102,7 +102,9 @@ class Run:
         if self.record() is None:
             created = datetime.now(UTC).isoformat(timespec="seconds")
             record = {"format": "raylm run", "version": VERSION, "id": uuid.uuid4().hex[:12], "created": created}
-            (self.place / RECORD).write_json(record | {"identity": job.identity, "yardstick": job.yardstick()})
+            (self.place / RECORD).write_json(
+                record | {"identity": job.identity, "yardstick": job.validation_fingerprint()}
+            )
         self.config_file.write(job.config.to_yaml().encode())
         self.report_file.remove()
         self.place.remove_drafts()

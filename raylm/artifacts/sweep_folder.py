@@ -34,7 +34,7 @@ class Trial:
 
 
 @dataclass
-class Ledger:
+class SweepFolder:
     place: Place
     identity: dict[str, Any]
     metric: str
@@ -42,7 +42,7 @@ class Ledger:
     trials: list[Trial] = field(default_factory=list)
 
     @classmethod
-    def at(cls, place: Place) -> Ledger | None:
+    def at(cls, place: Place) -> SweepFolder | None:
         if not (place / RECORD).exists():
             return None
         record = (place / RECORD).read_json()
@@ -52,7 +52,7 @@ class Ledger:
         )
 
     @classmethod
-    def open(cls, place: Place, identity: dict[str, Any], metric: str, sign: int) -> Ledger:
+    def open(cls, place: Place, identity: dict[str, Any], metric: str, sign: int) -> SweepFolder:
         """The sweep in this folder, or a new one."""
         if not (ledger := cls.at(place)):
             if strangers := [child.name for child in place.children() if not child.name.startswith(".")]:

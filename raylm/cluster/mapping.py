@@ -6,7 +6,7 @@ from typing import Any
 
 import ray.data
 
-from raylm.cluster.resources import Crew
+from raylm.cluster.resources import WorkerResources
 from raylm.errors import RaylmError
 
 
@@ -23,7 +23,7 @@ def map_in_order(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterat
         yield from (_raised(pickle.loads(result)) for result in batch["result"].to_pylist())
 
 
-def on_each_worker(function: Callable[[int, int], Any], crew: Crew) -> list[Any]:
+def on_each_worker(function: Callable[[int, int], Any], crew: WorkerResources) -> list[Any]:
     workers = min(crew.most, crew.capacity)
     task = ray.remote(_caught).options(num_cpus=crew.resources["CPU"], num_gpus=crew.resources.get("GPU", 0))
     return [*map(_raised, ray.get([task.remote(function, rank, workers) for rank in range(workers)]))]

@@ -23,7 +23,7 @@ _UNSEEN_AUTOSCALER = " If it autoscales, as under KubeRay, add cluster.autoscale
 
 
 @dataclass(frozen=True)
-class Crew:
+class WorkerResources:
     least: int
     most: int
     resources: dict[str, float]  # Of one worker.
@@ -37,7 +37,7 @@ class Crew:
         return "GPU" in self.resources
 
     @classmethod
-    def fitting(cls, settings: ClusterSettings, is_private: bool) -> Crew:
+    def fitting(cls, settings: ClusterSettings, is_private: bool) -> WorkerResources:
         present = [NodeType(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
         possible = [] if is_private else internals.autoscaler_node_types()
         if settings.autoscales and not possible:  # Nothing is known of its nodes, so nothing can be refused.
@@ -47,7 +47,7 @@ class Crew:
     @classmethod
     def for_nodes(
         cls, settings: ClusterSettings, is_private: bool, present: list[NodeType], possible: list[NodeType]
-    ) -> Crew:
+    ) -> WorkerResources:
         nodes = [node for node in possible or present if node.most]
         has_gpus = any(node.resources.get("GPU") for node in nodes)
         if settings.device == "cuda" and not has_gpus:

@@ -22,7 +22,7 @@ from raylm.terminal import say
 from raylm.training.events import Hooks, Listener
 
 if TYPE_CHECKING:
-    from raylm.cluster.resources import Crew
+    from raylm.cluster.resources import WorkerResources
 
 LOG = "ray.log"
 _ALWAYS = {
@@ -75,11 +75,11 @@ class Cluster:
                 raise UserError(f"cluster.workers={least} needs as many GPUs, and this machine has {count}. Lower it.")
 
     @cached_property
-    def crew(self) -> Crew:
+    def crew(self) -> WorkerResources:
         self.connect()
-        from raylm.cluster.resources import Crew
+        from raylm.cluster.resources import WorkerResources
 
-        return Crew.fitting(self.settings, self.is_private)
+        return WorkerResources.fitting(self.settings, self.is_private)
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any], /) -> Iterable[Any]:
         if not self.uses_ray:
@@ -164,9 +164,9 @@ class Cluster:
 
 def train_here(job: Job, tell: Listener, stop: threading.Event) -> bool:
     from raylm.training import hardware, loop
-    from raylm.training.distributed import Team
+    from raylm.training.distributed import ProcessGroup
 
-    return loop.train(job, Team(hardware.local_device(job.config.cluster.device)), Hooks(tell, stop.is_set))
+    return loop.train(job, ProcessGroup(hardware.local_device(job.config.cluster.device)), Hooks(tell, stop.is_set))
 
 
 @contextmanager

@@ -13,15 +13,15 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raylm.artifacts.job import Job
 from raylm.cluster import internals
 from raylm.cluster.mailbox import Arrived, Ended, Failed, Mailbox
-from raylm.cluster.resources import Crew, Vacancies
+from raylm.cluster.resources import Vacancies, WorkerResources
 from raylm.errors import RaylmError
 from raylm.terminal import plural
-from raylm.training.events import Listener, Notice, Placed, Saved, Started
+from raylm.training.events import Listener, Notice, Saved, Started, WorkersPlaced
 
 GROWTH_SECONDS = 5.0  # Nodes tend to arrive together, and each change of size costs a restart.
 
 
-def supervise(job: Job, tell: Listener, stop: threading.Event, crew: Crew) -> bool:
+def supervise(job: Job, tell: Listener, stop: threading.Event, crew: WorkerResources) -> bool:
     """Whether the run reached its end. It did not only if `stop` was set."""
     failures, allowed = 0, job.config.cluster.max_failures
     while not stop.is_set():
@@ -50,7 +50,7 @@ def supervise(job: Job, tell: Listener, stop: threading.Event, crew: Crew) -> bo
 class _Attempt:
     """One group of workers, from its start to its end."""
 
-    def __init__(self, job: Job, crew: Crew, workers: int, tell: Listener, stop: threading.Event) -> None:
+    def __init__(self, job: Job, crew: WorkerResources, workers: int, tell: Listener, stop: threading.Event) -> None:
         self.job, self.crew, self.workers, self.tell, self.stop = job, crew, workers, tell, stop
         self.finished: bool | None = None  # None: the workers never said.
         self.failure: Exception | None = None
@@ -107,7 +107,7 @@ class _Attempt:
         match letter:
             case Arrived(node, group):
                 self.nodes.add(node)
-                self.tell(Placed(group))
+                self.tell(WorkersPlaced(group))
             case Ended(finished):
                 self.finished = finished
             case Failed(error):

@@ -21,7 +21,7 @@ from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from raylm.artifacts.job import Job
 from raylm.cluster import internals
 from raylm.cluster.mailbox import Arrived, Ended, Failed
-from raylm.cluster.resources import Crew
+from raylm.cluster.resources import WorkerResources
 from raylm.errors import RaylmError
 from raylm.storage import Place
 from raylm.training.events import Event, Hooks, Stepped
@@ -44,7 +44,7 @@ class _MeetingInAFile(TorchConfig):
         return _NoRendezvous
 
 
-def trainer_for(job: Job, crew: Crew, workers: int, mailbox: Any, meeting: str | None) -> TorchTrainer:
+def trainer_for(job: Job, crew: WorkerResources, workers: int, mailbox: Any, meeting: str | None) -> TorchTrainer:
     # Ray's own list of checkpoints is not the truth, and a torn or stale one would keep it from starting.
     (job.run.place / "checkpoint_manager_snapshot.json").remove()
     cluster = job.config.cluster.model_copy(update={"threads": crew.threads})
@@ -66,10 +66,10 @@ def trainer_for(job: Job, crew: Crew, workers: int, mailbox: Any, meeting: str |
 
 def _work(job: Job, mailbox: Any, meeting: str | None) -> None:
     from raylm.training import loop
-    from raylm.training.distributed import Team
+    from raylm.training.distributed import ProcessGroup
 
     context = ray.train.get_context()
-    team = Team(get_device(), context.get_world_rank(), context.get_world_size())
+    process_group = ProcessGroup(get_device(), context.get_world_rank(), context.get_world_size())
     here = ray.get_runtime_context()
     mailbox.post.remote(Arrived(here.get_node_id(), here.get_placement_group_id() or ""))
     stop = mailbox.wait_for_stop.remote().future()
@@ -84,21 +84,23 @@ def _work(job: Job, mailbox: Any, meeting: str | None) -> None:
         mailbox.post.remote(event)
 
     try:
-        if meeting and team.size > 1:
-            backend = "nccl" if team.device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, f"file://{meeting}", rank=team.rank, world_size=team.size)
+        if meeting and process_group.world_size > 1:
+            backend = "nccl" if process_group.device.type == "cuda" else "gloo"
+            dist.init_process_group(
+                backend, f"file://{meeting}", rank=process_group.rank, world_size=process_group.world_size
+            )
         _calm_gloo()
-        finished = loop.train(job, team, Hooks(tell, stop.done, _report_checkpoint))
+        finished = loop.train(job, process_group, Hooks(tell, stop.done, _report_checkpoint))
     except Exception as error:
         if isinstance(error, RaylmError):
             ray.get(mailbox.post.remote(Failed(error)))
         elif not is_transient(error):
             bug = RaylmError(
-                f"Worker {team.rank} failed in a way that a restart would repeat.\n{traceback.format_exc()}"
+                f"Worker {process_group.rank} failed in a way that a restart would repeat.\n{traceback.format_exc()}"
             )
             ray.get(mailbox.post.remote(Failed(bug)))
         raise
-    if team.is_leader:
+    if process_group.is_rank_zero:
         ray.get(mailbox.post.remote(Ended(finished)))
 
 
@@ -118,10 +120,10 @@ def is_transient(error: Exception) -> bool:
 
 
 def _report_checkpoint(place: Place, step: int) -> None:
-    is_leader = ray.train.get_context().get_world_rank() == 0
+    is_rank_zero = ray.train.get_context().get_world_rank() == 0
     ray.train.report(
         {"step": step},
-        Checkpoint(place.path, place.filesystem) if is_leader else None,
+        Checkpoint(place.path, place.filesystem) if is_rank_zero else None,
         checkpoint_upload_mode=CheckpointUploadMode.NO_UPLOAD,
         delete_local_checkpoint_after_upload=False,
     )

@@ -16,8 +16,8 @@ from ray.tune.search import Searcher
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from raylm.artifacts.job import Job
-from raylm.artifacts.sweep_folder import Ledger, Trial
-from raylm.cluster.resources import Crew
+from raylm.artifacts.sweep_folder import SweepFolder, Trial
+from raylm.cluster.resources import WorkerResources
 from raylm.cluster.session import Cluster, train_here
 from raylm.cluster.supervisor import supervise
 from raylm.drivers.sweep.trial import PointRunner
@@ -57,9 +57,9 @@ class _Sweep:
     """What Tune's plug-ins share. Tune pickles them for a restore of its own, which the ledger replaces."""
 
     points: Iterator[list[tuple[Trial, Job]]]
-    ledger: Ledger
+    ledger: SweepFolder
     settings: SweepSettings
-    crew: Crew
+    crew: WorkerResources
     changed: Callable[[Trial], None]
     should_stop: Callable[[], bool]
     trials: dict[str, list[Trial]] = field(default_factory=dict)  # By Tune's id of their point.
@@ -155,7 +155,7 @@ class _WhenAsked(ray.tune.Stopper):
 
 def tune(
     points: Iterator[list[tuple[Trial, Job]]],
-    ledger: Ledger,
+    ledger: SweepFolder,
     settings: SweepSettings,
     cluster: Cluster,
     concurrency: int,

@@ -27,7 +27,7 @@ def check_size(dataset: Dataset, config: Config) -> None:
             )
 
 
-class Feed:
+class BatchLoader:
     def __init__(self, dataset: Dataset, config: Config) -> None:
         self.dataset, self.config = dataset, config
         self.sources = dataset.sources
@@ -98,7 +98,7 @@ class Feed:
         return counts
 
 
-def first_rows(dataset: Dataset, config: Config, count: int) -> list[str]:
+def first_sequences(dataset: Dataset, config: Config, count: int) -> list[str]:
     """The first training rows of each source, decoded with their end markers."""
     dataset.fetch()
     layout, data = config.model.layout(dataset.vocabulary.is_text), config.data

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from raylm.data.shards import Packed
-from raylm.settings.families import Layout
+from raylm.settings.families import SequenceLayout
 
 
 class Rows(Protocol):
@@ -16,7 +16,7 @@ class Rows(Protocol):
     def __getitem__(self, index: int) -> np.ndarray: ...
 
 
-def rows_of(shards: Sequence[Packed], layout: Layout, seq_len: int, stride: int | None, held_out: bool) -> Rows:
+def rows_of(shards: Sequence[Packed], layout: SequenceLayout, seq_len: int, stride: int | None, held_out: bool) -> Rows:
     if layout == "windows":
         return Windows(shards, seq_len, seq_len if held_out else stride or seq_len, held_out)
     return Parts(shards, seq_len - 2, overlap=0) if layout == "pieces" else Parts(shards, seq_len, overlap=1)

@@ -34,7 +34,7 @@ _A_BRANCH_MAY_CHANGE = (*(f"train.{key}" for key in (*LENGTHS, "init_from", "res
 
 
 @dataclass(frozen=True)
-class Draft:
+class JobBuilder:
     """What is known of a job before its data is."""
 
     config: Config
@@ -42,7 +42,7 @@ class Draft:
     source: str | None  # Of the user's own family.
 
     @classmethod
-    def of(cls, config: Config) -> "Draft":
+    def of(cls, config: Config) -> "JobBuilder":
         if config.optim.name == "adamw8bit" and not importlib.util.find_spec("bitsandbytes"):
             raise UserError("optim.name=adamw8bit needs bitsandbytes. Install it, or raylm's extra `8bit`.")
         origin = None

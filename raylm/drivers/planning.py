@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from raylm.data.build import prepare
-from raylm.data.loader import Feed
-from raylm.drivers.jobs import Draft
+from raylm.data.loader import BatchLoader
+from raylm.drivers.jobs import JobBuilder
 from raylm.settings.config import Config
 from raylm.terminal import plural, size
-from raylm.training.optimizers import assign
+from raylm.training.optimizers import assign_parameters
 from raylm.vocabulary import Vocabulary
 
 _OPTIMIZER_BYTES = {"adamw": 8, "adamw8bit": 2, "muon": 4, "sgd": 4}  # For each float32 parameter.
@@ -44,13 +44,13 @@ class Plan:
 
 
 def plan(config: Config) -> Plan:
-    draft = Draft.of(config)
+    draft = JobBuilder.of(config)
     config, train = draft.config, draft.config.train
     dataset = prepare.find_prepared(config.data, draft.tokenizer) if config.data.sources() else None
     model = draft.blueprint(dataset.vocabulary if dataset else _expected_vocabulary(draft)).build(device="meta")
     steps, epochs, per_row = train.steps, None, float(config.data.seq_len)
     if dataset and dataset.place.is_local:
-        feed = Feed(dataset, config)
+        feed = BatchLoader(dataset, config)
         steps, epochs, per_row = feed.steps, feed.epochs(feed.steps), feed.tokens_per_row
     elif dataset:  # Its shards would have to be fetched; the manifest gives an estimate.
         rows = max(1, dataset.totals("train")["tokens"] // (config.data.stride or config.data.seq_len))
@@ -66,7 +66,7 @@ def plan(config: Config) -> Plan:
             "lr": it.lr,
             "weight_decay": it.weight_decay,
         }
-        for it in assign(model, config.optim)
+        for it in assign_parameters(model, config.optim)
     ]
     memory = sum(group["parameters"] * (8 + _OPTIMIZER_BYTES[group["optimizer"]]) for group in groups)
     return Plan(
@@ -82,7 +82,7 @@ def plan(config: Config) -> Plan:
     )
 
 
-def _expected_vocabulary(draft: Draft) -> Vocabulary:
+def _expected_vocabulary(draft: JobBuilder) -> Vocabulary:
     data = draft.config.data
     if draft.origin:
         return draft.origin.blueprint.vocabulary

@@ -8,7 +8,7 @@ from raylm import terminal
 from raylm.artifacts.job import Job
 from raylm.artifacts.run import Run
 from raylm.cluster.session import Cluster
-from raylm.drivers.jobs import Draft
+from raylm.drivers.jobs import JobBuilder
 from raylm.drivers.monitor import Monitor, data_facts, result_facts
 from raylm.drivers.stopping import stop_requests
 from raylm.drivers.tracker import tracking
@@ -23,7 +23,7 @@ Train = Callable[[Job, Listener, threading.Event], bool]
 
 
 def pretrain(config: Config, name: str) -> Run:
-    draft = Draft.of(config)
+    draft = JobBuilder.of(config)
     draft.check()
     facts({"Output": config.run.dir or storage_root() / "runs"})
     with Cluster(config.cluster) as cluster:
@@ -39,12 +39,12 @@ def pretrain(config: Config, name: str) -> Run:
                 _announce(job)
                 cluster.connect(log_to=run.place)
                 with stop_requests(run.place) as stop:
-                    see_through(job, cluster.train, monitor, stop)
+                    train_to_end(job, cluster.train, monitor, stop)
     facts(result_facts(run, job.dataset.vocabulary.is_text), terminal.result_console)
     return run
 
 
-def see_through(job: Job, train: Train, tell: Listener, stop: threading.Event) -> None:
+def train_to_end(job: Job, train: Train, tell: Listener, stop: threading.Event) -> None:
     """Train to the end, or raise why not. The caller holds the run's lock."""
     job.run.open(job)
     with tracking(job, tell) as listener:

@@ -4,16 +4,18 @@ from raylm.settings.families import (
     FAMILIES,
     DenoiserSettings,
     GPTSettings,
-    Layout,
     ModelSettings,
     MoESettings,
     OwnSettings,
     RWKV7Settings,
+    SequenceLayout,
     SRCNSettings,
     parse_model_settings,
 )
 from raylm.settings.sampling import Filling, Sampling
 from raylm.settings.section import Count, Fraction, Natural, NonNegative, Positive, Section, Share
+
+Layout = SequenceLayout
 
 __all__ = [
     "FAMILIES",

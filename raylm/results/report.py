@@ -12,7 +12,7 @@ import yaml
 
 from raylm.artifacts.metrics_log import read_records
 from raylm.artifacts.run import Run
-from raylm.artifacts.sweep_folder import Ledger
+from raylm.artifacts.sweep_folder import SweepFolder
 from raylm.errors import UserError
 from raylm.results import charts
 from raylm.results.charts import COLOURS, Chart, Line
@@ -92,7 +92,7 @@ def render(places: Sequence[Place]) -> str:
     runs: list[tuple[Run, str | None]] = []
     sweeps = []
     for place in dict.fromkeys(places):
-        if ledger := Ledger.at(place):
+        if ledger := SweepFolder.at(place):
             sweeps.append({"name": place.name, "rows": ledger.rows(), "charts": list(_sweep_charts(ledger))})
             runs += [(ledger.run(it), it.status) for it in ledger.ranked() if ledger.run(it).config_file.exists()]
         elif Run(place).record():
@@ -159,7 +159,7 @@ def _fan(entry: _Entry, pattern: str, label: str) -> list[Line]:
     return [Line(entry.points(match[0]), colour, label.format(match[1])) for match, colour in coloured]
 
 
-def _sweep_charts(ledger: Ledger) -> Iterator[Chart]:
+def _sweep_charts(ledger: SweepFolder) -> Iterator[Chart]:
     scored = [trial for trial in ledger.trials if trial.score is not None]
     for key in scored[0].values if scored else ():
         points: Any = [(trial.values[key], trial.score, trial.status == "completed") for trial in scored]

@@ -8,7 +8,7 @@ from typing import Any
 from raylm.artifacts.model_folder import ModelFolder
 from raylm.data.build import prepare
 from raylm.data.dataset import Dataset
-from raylm.data.loader import Feed
+from raylm.data.loader import BatchLoader
 from raylm.errors import UserError
 from raylm.settings import recipe
 from raylm.settings.config import Config
@@ -84,34 +84,42 @@ class Scoring:
     def share(self, dataset: Dataset, rank: int, size: int) -> dict[str, Any]:
         """One worker's sums, by split and source."""
         from raylm.training import evaluation, hardware
-        from raylm.training.distributed import Team
+        from raylm.training.distributed import ProcessGroup
         from raylm.training.weights import load_model
 
         dataset.fetch()
-        team = Team(hardware.local_device(self.config.cluster.device), rank, size)
-        model, feed = load_model(self.folder).to(team.device), Feed(dataset, self.config)
+        process_group = ProcessGroup(hardware.local_device(self.config.cluster.device), rank, size)
+        model, feed = load_model(self.folder).to(process_group.device), BatchLoader(dataset, self.config)
         wanted = self.config.train.precision
-        precision = "fp32" if wanted == "auto" else hardware.precision_on(team.device, wanted)
+        precision = "fp32" if wanted == "auto" else hardware.precision_on(process_group.device, wanted)
         model = model.double() if precision == "fp64" else model
         shares = {
-            split: evaluation.own_sums(
-                model, feed, split, team, precision, track=lambda batches: tracked(batches, "Scoring", len(batches))
+            split: evaluation.evaluate_on_this_rank(
+                model,
+                feed,
+                split,
+                process_group,
+                precision,
+                track=lambda batches: tracked(batches, "Scoring", len(batches)),
             )
             for split in self.splits(dataset)
         }
-        return {split: {name: Team().add_up(sums) for name, sums in it.items()} for split, it in shares.items()}
+        return {
+            split: {name: ProcessGroup().all_reduce_sums(sums) for name, sums in it.items()}
+            for split, it in shares.items()
+        }
 
     def result(self, dataset: Dataset, shares: Sequence[dict[str, Any]]) -> dict[str, Any]:
         from raylm.training import evaluation
-        from raylm.training.distributed import add_into
+        from raylm.training.distributed import add_sums
 
         model, scored = self.folder.blueprint.build(device="meta"), {}
         for split in self.splits(dataset):
             totals: dict[str, Any] = {}
             for share in shares:
                 for source, sums in share[split].items():
-                    add_into(totals.setdefault(source, {}), sums)
-            scored[split] = evaluation.metrics_of(model, dataset, split, totals)
+                    add_sums(totals.setdefault(source, {}), sums)
+            scored[split] = evaluation.metrics_from_sums(model, dataset, split, totals)
         first, *others = scored
         result = {"split": "all" if first == "train" else first, **scored[first], "counts": dataset.manifest["counts"]}
         return result | {split: scored[split] for split in others}

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from raylm.settings.section import Count, Fraction, Natural, NonNegative, Positive, Section, Share, suggestion
 
-Layout = Literal["windows", "pieces", "documents"]
+SequenceLayout = Literal["windows", "pieces", "documents"]
 
 
 class ModelSettings(Section):
@@ -22,7 +22,7 @@ class ModelSettings(Section):
         """These settings for a further phase of weights that were trained on rows of `seq_len`."""
         return self
 
-    def layout(self, is_text: bool) -> Layout:
+    def layout(self, is_text: bool) -> SequenceLayout:
         """How the token stream is cut into rows."""
         return "windows"
 
@@ -187,7 +187,7 @@ class DenoiserSettings(ModelSettings):
             )
         return self
 
-    def layout(self, is_text: bool) -> Layout:
+    def layout(self, is_text: bool) -> SequenceLayout:
         return "pieces"
 
     def check_row_length(self, seq_len: int) -> None:
@@ -224,7 +224,7 @@ class RWKV7Settings(ModelSettings):
             )
         return self
 
-    def layout(self, is_text: bool) -> Layout:
+    def layout(self, is_text: bool) -> SequenceLayout:
         return "windows" if is_text else "documents"
 
 
@@ -259,7 +259,7 @@ class OwnSettings(ModelSettings):
 
     model_config = ConfigDict(extra="allow")
 
-    rows: Layout = "windows"
+    rows: SequenceLayout = "windows"
     """How the token stream is cut into rows; see [data](data.md#rows)."""
 
     @model_validator(mode="before")
@@ -267,7 +267,7 @@ class OwnSettings(ModelSettings):
     def _type_the_rest(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         return {key: value if key in cls.model_fields else _typed(value) for key, value in values.items()}
 
-    def layout(self, is_text: bool) -> Layout:
+    def layout(self, is_text: bool) -> SequenceLayout:
         return self.rows
 
 

@@ -9,23 +9,23 @@ import torch
 from raylm.artifacts import checkpoints
 from raylm.artifacts.checkpoints import Checkpoint, Progress
 from raylm.artifacts.job import Job
-from raylm.artifacts.metrics_log import Journal
+from raylm.artifacts.metrics_log import MetricsLog
 from raylm.artifacts.model_folder import ModelFolder
 from raylm.storage import Place, not_visible
 from raylm.training.events import Event, Hooks, Notice, Recorded, Sampled, Saved
-from raylm.training.step import Counters, Learner
+from raylm.training.step import Counters, TrainStep
 from raylm.training.weights import load_into, read_tensors, write_model, write_tensors
 
 
-class Archive:
+class Checkpointer:
     """All workers call every method; the leader does the writing."""
 
-    def __init__(self, job: Job, learner: Learner, hooks: Hooks) -> None:
+    def __init__(self, job: Job, learner: TrainStep, hooks: Hooks) -> None:
         self.job, self.learner, self.hooks = job, learner, hooks
-        self.run, self.team = job.run, learner.team
+        self.run, self.process_group = job.run, learner.process_group
 
     def tell(self, event: Event) -> None:
-        if self.team.is_leader:
+        if self.process_group.is_rank_zero:
             self.hooks.tell(event)
 
     def warn(self, text: str) -> None:
@@ -36,7 +36,9 @@ class Archive:
         job, origin = self.job, self.job.origin
         if self.run.record() is None:
             raise not_visible(self.run.place)
-        newest = self.team.leaders(self.run.checkpoints.newest_whole(self.warn) if self.team.is_leader else None)
+        newest = self.process_group.leaders(
+            self.run.checkpoints.newest_whole(self.warn) if self.process_group.is_rank_zero else None
+        )
         progress = Progress()
         if newest:
             progress = self._load(newest)
@@ -47,11 +49,11 @@ class Archive:
         elif origin:
             load_into(self.learner.model, origin.place)
             self.learner.state = self.learner.model.initial_state(job.config.train.batch_size)
-        if self.team.is_leader:
-            self.metrics = Journal(self.run.metrics_file, newest.step if newest else None)
-            self.samples = Journal(self.run.samples_file, newest.step if newest else None)
+        if self.process_group.is_rank_zero:
+            self.metrics = MetricsLog(self.run.metrics_file, newest.step if newest else None)
+            self.samples = MetricsLog(self.run.samples_file, newest.step if newest else None)
             self._restore_best(progress)
-        return self.team.leaders(progress)
+        return self.process_group.leaders(progress)
 
     def _load(self, checkpoint: Checkpoint) -> Progress:
         learner, progress = self.learner, checkpoint.progress()
@@ -60,7 +62,7 @@ class Archive:
             learner.optimizer.load_state_dict(learner.model, torch.load(file, "cpu", weights_only=True))
         if learner.state:
             state = read_tensors(checkpoint.place / checkpoints.ROW_STATE)
-            learner.state = {name: tensor.to(self.team.device) for name, tensor in state.items()}
+            learner.state = {name: tensor.to(self.process_group.device) for name, tensor in state.items()}
         learner.counters = Counters(**progress.counters)
         return progress
 
@@ -81,19 +83,19 @@ class Archive:
         return ModelFolder(place, self.job.blueprint, {})
 
     def record(self, record: dict[str, Any]) -> None:
-        if self.team.is_leader:
+        if self.process_group.is_rank_zero:
             self.metrics.add(record)
             self.hooks.tell(Recorded(record))
 
     def record_sample(self, record: dict[str, Any]) -> None:
-        if self.team.is_leader:
+        if self.process_group.is_rank_zero:
             self.samples.add(record)
             self.hooks.tell(Sampled(record))
 
     def save(self, progress: Progress, val_loss: float | None, before_decay: bool = False) -> None:
         """Write a checkpoint, then `best/` if it is the best, and only then delete older ones."""
         place = self.run.checkpoints.of(progress.step).place
-        if self.team.is_leader:
+        if self.process_group.is_rank_zero:
             self.metrics.flush()
             self.samples.flush()
             progress.counters = asdict(self.learner.counters)
@@ -124,9 +126,9 @@ class Archive:
             raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
 
     def publish_final(self, progress: Progress) -> None:
-        if self.team.is_leader:
+        if self.process_group.is_rank_zero:
             last = self.folder(self.run.checkpoints.of(progress.step).place)
             last.copy_to(Place.of(self.run.final))
             if progress.best_step is None:  # There was no validation split to choose by.
                 last.copy_to(Place.of(self.run.best))
-        self.team.leaders(None)
+        self.process_group.leaders(None)

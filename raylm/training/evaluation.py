@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import torch
 
 from raylm.data.dataset import Dataset
-from raylm.data.loader import Feed
+from raylm.data.loader import BatchLoader
 from raylm.data.rows import Rows
 from raylm.data.tokenizer import Tokenizer
 from raylm.models.family import Family, Sums
 from raylm.training import hardware
-from raylm.training.distributed import Team, add_into
+from raylm.training.distributed import ProcessGroup, add_sums
 
 SAMPLE_TOKENS = 40
 SAMPLE_TEMPERATURE = 0.9
@@ -30,47 +30,54 @@ def inference(model: Family, precision: str) -> Iterator[None]:
 
 
 def evaluate(
-    model: Family, feed: Feed, split: str, team: Team, precision: str, most_rows: int | None = None
+    model: Family,
+    feed: BatchLoader,
+    split: str,
+    process_group: ProcessGroup,
+    precision: str,
+    most_rows: int | None = None,
 ) -> dict[str, float]:
     """The family's metrics on a split, and for a mixture each source's loss. Empty if there is no such split."""
-    own = own_sums(model, feed, split, team, precision, most_rows)
-    return metrics_of(model, feed.dataset, split, {source: team.add_up(sums) for source, sums in own.items()})
+    own = evaluate_on_this_rank(model, feed, split, process_group, precision, most_rows)
+    return metrics_from_sums(
+        model, feed.dataset, split, {source: process_group.all_reduce_sums(sums) for source, sums in own.items()}
+    )
 
 
-def own_sums(
+def evaluate_on_this_rank(
     model: Family,
-    feed: Feed,
+    feed: BatchLoader,
     split: str,
-    team: Team,
+    process_group: ProcessGroup,
     precision: str,
     most_rows: int | None = None,
     track: Callable[[list[slice]], Iterable[slice]] = iter,
 ) -> dict[str, Sums]:
     """This worker's share, by source. `track` may show the way through its micro-batches."""
     train = feed.config.train
-    size = train.micro_batch_size or -(-train.batch_size // team.size)
-    counts = torch.from_numpy(feed.unigram_counts).to(team.device, torch.float64) + 1
+    size = train.micro_batch_size or -(-train.batch_size // process_group.world_size)
+    counts = torch.from_numpy(feed.unigram_counts).to(process_group.device, torch.float64) + 1
     unigram = (counts / counts.sum()).log()
 
     def sums_of(rows: Rows) -> Sums:
         count = min(len(rows), most_rows or len(rows))
         sums: Sums = {}
-        shares = team.deal(count, size)
+        shares = process_group.split_batch(count, size)
         for share in track(shares or [slice(0, 1)]):  # A worker without rows still needs sums of the right shape.
             numbers = [index * len(rows) // count for index in range(share.start, share.stop)]
-            add_into(sums, model.evaluate([rows[number] for number in numbers], numbers, unigram))
+            add_sums(sums, model.evaluate([rows[number] for number in numbers], numbers, unigram))
         return sums if shares else {key: torch.zeros_like(value) for key, value in sums.items()}
 
     with inference(model, precision):
         return {name: sums_of(rows) for name, rows in feed.held_out(split).items()}
 
 
-def metrics_of(model: Family, dataset: Dataset, split: str, by_source: dict[str, Sums]) -> dict[str, float]:
+def metrics_from_sums(model: Family, dataset: Dataset, split: str, by_source: dict[str, Sums]) -> dict[str, float]:
     if not by_source:
         return {}
     total: Sums = {}
     for sums in by_source.values():
-        add_into(total, sums)
+        add_sums(total, sums)
     metrics, stored = model.evaluation_metrics(total), dataset.totals(split)
     if model.is_causal and stored["bytes"]:
         metrics["bits_per_byte"] = metrics["loss"] / math.log(2) * stored["tokens"] / stored["bytes"]

@@ -43,7 +43,7 @@ class Saved:
 
 
 @dataclass(frozen=True)
-class Placed:
+class WorkersPlaced:
     group: str  # The cluster's name for what the workers hold.
 
 
@@ -53,7 +53,7 @@ class Notice:
     is_warning: bool = False
 
 
-Event = Started | Stepped | Recorded | Sampled | Saved | Placed | Notice
+Event = Started | Stepped | Recorded | Sampled | Saved | WorkersPlaced | Notice
 Listener = Callable[[Event], None]
 
 

@@ -10,36 +10,36 @@ from typing import Any
 import torch
 
 from raylm.artifacts.job import Job
-from raylm.data.loader import Feed
+from raylm.data.loader import BatchLoader
 from raylm.errors import Diverged, UserError
 from raylm.settings.config import Config, seconds_in
 from raylm.storage import Place
 from raylm.training import evaluation, hardware, schedule
-from raylm.training.checkpointer import Archive
-from raylm.training.distributed import Team
+from raylm.training.checkpointer import Checkpointer
+from raylm.training.distributed import ProcessGroup
 from raylm.training.events import Hooks, Notice, Started, Stepped
-from raylm.training.step import Learner, StepResult, Update
+from raylm.training.step import StepResult, TrainStep, Update
 from raylm.training.weights import load_into
 
 
-def train(job: Job, team: Team, hooks: Hooks) -> bool:
+def train(job: Job, process_group: ProcessGroup, hooks: Hooks) -> bool:
     """Train from the run's newest checkpoint until its end (True), or until asked to stop (False)."""
-    with _torch_set_up(job.config, team):
+    with _torch_set_up(job.config, process_group):
         job.dataset.fetch()
-        return _Training(job, team, hooks).run()
+        return _Training(job, process_group, hooks).run()
 
 
 class _Training:
-    def __init__(self, job: Job, team: Team, hooks: Hooks) -> None:
-        self.job, self.config, self.team, self.hooks = job, job.config, team, hooks
-        self.feed = Feed(job.dataset, job.config)
+    def __init__(self, job: Job, process_group: ProcessGroup, hooks: Hooks) -> None:
+        self.job, self.config, self.process_group, self.hooks = job, job.config, process_group, hooks
+        self.feed = BatchLoader(job.dataset, job.config)
         self.steps = self.feed.steps
-        self.learner = Learner(job.blueprint.build(job.config.train.seed), job.config, team)
+        self.learner = TrainStep(job.blueprint.build(job.config.train.seed), job.config, process_group)
         self.model = self.learner.model
-        self.archive = Archive(job, self.learner, hooks)
+        self.archive = Checkpointer(job, self.learner, hooks)
         self.progress = self.archive.restore()
         self.flops_per_token = self.model.flops_per_token()
-        self.peak_flops = hardware.peak_flops(team.device, self.learner.precision) * team.size
+        self.peak_flops = hardware.peak_flops(process_group.device, self.learner.precision) * process_group.world_size
         self.logged = (self.progress.tokens, self.progress.train_seconds)
         self.saved_at = time.monotonic()
 
@@ -50,7 +50,7 @@ class _Training:
         for tokens, updates in self._batches():
             lr_scale = schedule.lr_scale(config.optim, progress.step, self.steps)
             result = self.learner.step(updates, progress.step, lr_scale)
-            stop, save_is_due = self.team.leaders_flags(self.hooks.should_stop(), self._clock_says_save())
+            stop, save_is_due = self.process_group.leaders_flags(self.hooks.should_stop(), self._clock_says_save())
             seconds = time.perf_counter() - began
             progress.step += 1
             progress.tokens += tokens
@@ -93,8 +93,8 @@ class _Training:
             self.flops_per_token,
             self.feed.tokens_per_row * train.batch_size,
             self.feed.epochs(self.steps),
-            self.team.size,
-            hardware.device_name(self.team.device),
+            self.process_group.world_size,
+            hardware.device_name(self.process_group.device),
             self.learner.precision,
         )
         self.archive.tell(started)
@@ -110,10 +110,10 @@ class _Training:
             return self.feed.tokens_in(rows), self.learner.load(rows, step)
 
         steps = range(self.progress.step, self.steps)
-        if self.team.device.type == "cpu":  # A thread would only take turns with the model.
+        if self.process_group.device.type == "cpu":  # A thread would only take turns with the model.
             yield from map(load, steps)
             return
-        with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(self.team.device,)) as pool:
+        with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(self.process_group.device,)) as pool:
             yield from prefetched(pool, load, steps)
 
     def _tell(self, result: StepResult, tokens_per_s: float) -> None:
@@ -155,14 +155,16 @@ class _Training:
         record["perf/train_seconds"] = progress.train_seconds
         record["perf/tokens_per_s"] = speed
         record["perf/utilisation"] = speed * self.flops_per_token / self.peak_flops
-        if self.team.device.type == "cuda":
-            record["perf/memory_bytes"] = torch.cuda.memory_allocated(self.team.device)
-            record["perf/peak_memory_bytes"] = torch.cuda.max_memory_allocated(self.team.device)
+        if self.process_group.device.type == "cuda":
+            record["perf/memory_bytes"] = torch.cuda.memory_allocated(self.process_group.device)
+            record["perf/peak_memory_bytes"] = torch.cuda.max_memory_allocated(self.process_group.device)
         return record
 
     def _evaluate(self, split: str, in_part: bool = False) -> dict[str, float]:
         most_rows = self.config.train.eval_rows if in_part else None
-        metrics = evaluation.evaluate(self.model, self.feed, split, self.team, self.learner.precision, most_rows)
+        metrics = evaluation.evaluate(
+            self.model, self.feed, split, self.process_group, self.learner.precision, most_rows
+        )
         if metrics and not math.isfinite(metrics["loss"]):
             raise Diverged(
                 f"At step {self.progress.step}, the {split} loss is not finite: the run has diverged. "
@@ -179,7 +181,7 @@ class _Training:
     def _sample(self, record: dict[str, Any]) -> None:
         train, step = self.config.train, self.progress.step
         is_due = step == self.steps or _every(train.sample_every * train.eval_every, step)
-        if self.team.is_leader and train.sample_every and is_due:
+        if self.process_group.is_rank_zero and train.sample_every and is_due:
             tokenizer = self.job.dataset.tokenizer
             text = evaluation.sample(self.model, tokenizer, train.sample_prompt, self.learner.precision)
             self.archive.record_sample({"step": step, "val/loss": record.get("val/loss"), "text": text})
@@ -195,8 +197,8 @@ class _Training:
             "epochs": progress.step * self.config.train.batch_size / self.feed.rows_per_epoch,
             "parameters": self.model.parameter_count(),
             "flops": self.flops_per_token * progress.tokens,
-            "workers": self.team.size,
-            "device": hardware.device_name(self.team.device),
+            "workers": self.process_group.world_size,
+            "device": hardware.device_name(self.process_group.device),
             "precision": self.learner.precision,
             "train_seconds": progress.train_seconds,
             "tokens_per_s": speed,
@@ -209,7 +211,7 @@ class _Training:
         if self.feed.held_out("test"):
             load_into(self.model, Place.of(self.job.run.best))
             report["test"] = self._evaluate("test")
-        if self.team.is_leader:
+        if self.process_group.is_rank_zero:
             self.job.run.report_file.write_json(report)
 
 
@@ -235,23 +237,23 @@ def _prefixed(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
 
 
 @contextmanager
-def _torch_set_up(config: Config, team: Team) -> Iterator[None]:
+def _torch_set_up(config: Config, process_group: ProcessGroup) -> Iterator[None]:
     """Threads, TF32 and the random state belong to the process, which may be a notebook's; so they are put back."""
     threads, matmul = torch.get_num_threads(), torch.get_float32_matmul_precision()
-    on_gpu = team.device.type == "cuda"
+    on_gpu = process_group.device.type == "cuda"
     torch.set_num_threads(config.cluster.threads or threads)
     if on_gpu:
         torch.set_float32_matmul_precision("high")
     try:
-        with torch.random.fork_rng([team.device] if on_gpu else []):
+        with torch.random.fork_rng([process_group.device] if on_gpu else []):
             yield
     except (RuntimeError, MemoryError) as error:
         if not hardware.is_out_of_memory(error):
             raise
-        rows = config.train.micro_batch_size or -(-config.train.batch_size // team.size)
+        rows = config.train.micro_batch_size or -(-config.train.batch_size // process_group.world_size)
         remedy = f"Lower train.micro_batch_size from {rows}, which keeps the batch and the run" if rows > 1 else ""
         raise UserError(
-            f"The {hardware.device_name(team.device)} ran out of memory. "
+            f"The {hardware.device_name(process_group.device)} ran out of memory. "
             f"{remedy or 'Lower data.seq_len or the size of the model'}; or set train.recompute=true."
         ) from error
     finally:

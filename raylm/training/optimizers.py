@@ -22,7 +22,7 @@ class Assignment(NamedTuple):
     weight_decay: float
 
 
-def assign(model: Family, optim: OptimSettings) -> list[Assignment]:
+def assign_parameters(model: Family, optim: OptimSettings) -> list[Assignment]:
     """The family's groups, parted further where Muon or the embeddings' rate applies to some of a group."""
     hidden = set(model.hidden_matrices() if optim.name == "muon" else [])
     tables = set(model.input_tables() if optim.embedding_lr_scale != 1 else [])
@@ -44,7 +44,7 @@ def assign(model: Family, optim: OptimSettings) -> list[Assignment]:
 class Optimizer:
     def __init__(self, model: Family, optim: OptimSettings) -> None:
         groups = defaultdict(list)
-        for it in assign(model, optim):
+        for it in assign_parameters(model, optim):
             groups[it.optimizer].append({"params": it.parameters, "peak": it.lr, "weight_decay": it.weight_decay})
         self.parts = {name: _build(name, listed, optim) for name, listed in groups.items()}
 

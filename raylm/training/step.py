@@ -16,7 +16,7 @@ from raylm.models.family import Batch, Family, Outcome, State, Sums
 from raylm.ops.cross_entropy import IGNORED
 from raylm.settings.config import Config
 from raylm.training import hardware
-from raylm.training.distributed import Team, add_into
+from raylm.training.distributed import ProcessGroup, add_sums
 from raylm.training.optimizers import Optimizer
 
 LOSS_SCALE = 2.0**16
@@ -55,17 +55,17 @@ class _Objective(nn.Module):
         return self.model.objective(batch, state)
 
 
-class Learner:
-    def __init__(self, model: Family, config: Config, team: Team) -> None:
-        self.config, self.team = config, team
-        self.precision = hardware.precision_on(team.device, config.train.precision)
-        self.model = model.to(team.device, torch.float64 if self.precision == "fp64" else torch.float32)
+class TrainStep:
+    def __init__(self, model: Family, config: Config, process_group: ProcessGroup) -> None:
+        self.config, self.process_group = config, process_group
+        self.precision = hardware.precision_on(process_group.device, config.train.precision)
+        self.model = model.to(process_group.device, torch.float64 if self.precision == "fp64" else torch.float32)
         model.accelerate(config.train.compile, config.train.recompute)
         self.parameters = list(model.parameters())
         self.optimizer = Optimizer(model, config.optim)
         self.state = model.initial_state(config.train.batch_size)  # Of the whole batch, on every worker.
         self.counters = Counters()
-        self.shares = team.deal(config.train.batch_size, config.train.micro_batch_size)
+        self.shares = process_group.split_batch(config.train.batch_size, config.train.micro_batch_size)
         self.is_idle = not self.shares
         if self.is_idle:  # It still has to join each exchange, so it makes a pass of weight zero.
             self.shares = [slice(0, 1)]
@@ -73,7 +73,7 @@ class Learner:
 
     def load(self, rows: Sequence[np.ndarray], step: int) -> list[Update]:
         """A step's work. Every worker lays out the whole batch, and so knows its counts without asking."""
-        device = self.team.device
+        device = self.process_group.device
 
         def move(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.contiguous().pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
@@ -100,12 +100,12 @@ class Learner:
                 continue
             sums, states = self._accumulate(update, states, (step, number))
             norm = self._gradient_norm()
-            totals = self.team.add_up(sums | {"norm": norm / self.team.size})
+            totals = self.process_group.all_reduce_sums(sums | {"norm": norm / self.process_group.world_size})
             total_norm, loss = float(totals.pop("norm")), float(totals["loss"])
             if math.isfinite(total_norm + loss):  # The same numbers everywhere, so the same decision.
                 self._apply(norm)
                 self.model.after_update(totals)
-                add_into(result.sums, totals | {"targets": torch.tensor(update.targets)})
+                add_sums(result.sums, totals | {"targets": torch.tensor(update.targets)})
                 result.norms.append(total_norm)
             else:
                 place = f"step {step + 1}" + f", window {number + 1}" * (len(updates) > 1)
@@ -123,30 +123,32 @@ class Learner:
         resumed run round differently from an unbroken one. It also serves models with idle branches.
         """
         self._wrapped = _Objective(self.model)
-        if self.team.size > 1:
+        if self.process_group.world_size > 1:
             self._wrapped = DistributedDataParallel(
                 self._wrapped, broadcast_buffers=False, find_unused_parameters=True, gradient_as_bucket_view=True
             )
 
     def _accumulate(self, update: Update, states: list[State], place: tuple[int, int]) -> tuple[Sums, list[State]]:
         weight = 0.0 if self.is_idle else 1.0
-        scale = weight * self._loss_scale * self.team.size / update.targets  # DDP averages over the workers.
+        scale = (
+            weight * self._loss_scale * self.process_group.world_size / update.targets
+        )  # DDP averages over the workers.
         sums: Sums = {}
         after = []
         for share, batch, state in zip(self.shares, update.micro_batches, states, strict=True):
             self._seed(*place, share.start)
-            exchanges = self.team.size == 1 or share is self.shares[-1]
+            exchanges = self.process_group.world_size == 1 or share is self.shares[-1]
             with nullcontext() if exchanges else self._wrapped.no_sync():
-                with hardware.autocast(self.team.device, self.precision):
+                with hardware.autocast(self.process_group.device, self.precision):
                     outcome = self._wrapped(batch, state)
                 (outcome.objective * scale).backward()
-            add_into(sums, {key: value * weight for key, value in outcome.sums.items()})
+            add_sums(sums, {key: value * weight for key, value in outcome.sums.items()})
             after.append({name: tensor.detach() for name, tensor in outcome.state.items()})
         return sums, after
 
     def _seed(self, *place: int) -> None:
         """Dropout follows from the micro-batch's place in the run, never from the worker."""
-        device = self.team.device
+        device = self.process_group.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(int(np.random.SeedSequence([self.config.train.seed, 1, *place]).generate_state(1)[0]))
 
@@ -193,5 +195,5 @@ class Learner:
             new = torch.zeros_like(old)
             for share, state in zip(self.shares, states, strict=True):
                 new[share] = 0 if self.is_idle else state[name]
-            self.state[name] = self.team.join(new)
+            self.state[name] = self.process_group.join(new)
         self.model.after_step(self.state)

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import raylm
-from raylm.drivers.jobs import Draft
+from raylm.drivers.jobs import JobBuilder
 from raylm.settings import recipe
 from raylm.settings.section import nest
 from tests import support
@@ -52,7 +52,7 @@ COMMANDS = {
 
 def write_run(config, name):
     """Writes a run that was stopped at step 4. Returns its logits, and the losses of the same run unbroken."""
-    draft = Draft.of(recipe.load(config, f"run.dir={name}"))
+    draft = JobBuilder.of(recipe.load(config, f"run.dir={name}"))
     job = draft.job(name, draft.prepare(map))
     job.run.open(job)
     support.work(job, stop_at=4)

@@ -9,9 +9,9 @@ from rich.live import Live
 from rich.table import Table
 
 from raylm import terminal
-from raylm.artifacts.sweep_folder import Ledger, Trial
+from raylm.artifacts.sweep_folder import SweepFolder, Trial
 from raylm.cluster.session import Cluster
-from raylm.drivers.jobs import Draft
+from raylm.drivers.jobs import JobBuilder
 from raylm.drivers.stopping import stop_requests
 from raylm.drivers.sweep.points import Datasets, pending, trial_settings
 from raylm.drivers.sweep.points import identity as sweep_identity
@@ -26,10 +26,10 @@ from raylm.terminal import cell, command, facts, plural, say, short, show, table
 LIVE_ROWS = 20
 
 
-def sweep(space: Space) -> Ledger:
+def sweep(space: Space) -> SweepFolder:
     base = recipe.load(space.base, trial_settings(space.base))
-    if Draft.of(base).source is not None:
-        Draft.of(recipe.load(base, {"run.dir": None})).check()
+    if JobBuilder.of(base).source is not None:
+        JobBuilder.of(recipe.load(base, {"run.dir": None})).check()
     facts({"Output": base.run.dir or storage_root() / "runs"})
     with Cluster(base.cluster, needs_ray=True) as cluster:
         cluster.check()
@@ -39,7 +39,7 @@ def sweep(space: Space) -> Ledger:
         identity = sweep_identity(space, datasets)
         place = Place.of(base.run.dir or str(storage_root() / f"runs/sweep-{space.name}-{digest(identity)[:8]}"))
         with locked(place):
-            ledger = Ledger.open(place, identity, space.metric, space.sign)
+            ledger = SweepFolder.open(place, identity, space.metric, space.sign)
             done = sum(trial.status != "unfinished" for trial in ledger.trials)
             say(
                 f"Resuming the sweep {place}: {done} trials are over."
@@ -51,7 +51,7 @@ def sweep(space: Space) -> Ledger:
     return ledger
 
 
-def _search(space: Space, ledger: Ledger, datasets: Datasets, cluster: Cluster) -> None:
+def _search(space: Space, ledger: SweepFolder, datasets: Datasets, cluster: Cluster) -> None:
     def changed(trial: Trial) -> None:
         ledger.save()
         values = ", ".join(f"{key}={cell(value)}" for key, value in trial.values.items())
@@ -93,7 +93,7 @@ def _table(rows: list[dict[str, Any]]) -> Table:
     return table(list(rows[0]) if rows else [], [list(row.values()) for row in rows])
 
 
-def _conclude(ledger: Ledger) -> None:
+def _conclude(ledger: SweepFolder) -> None:
     show(_table(ledger.rows()))
     if not (best := ledger.best()):
         reasons = [trial.reason for trial in ledger.trials if trial.reason]

@@ -7,7 +7,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
 
-from raylm.artifacts.sweep_folder import Ledger
+from raylm.artifacts.sweep_folder import SweepFolder
 from raylm.settings.space import Dimension, Point, Space
 
 RANDOM_POINTS = 5  # Before it has anything to learn from.
@@ -21,7 +21,7 @@ def _distribution(dimension: Dimension) -> BaseDistribution:
     return FloatDistribution(*dimension.bounds, log=bool(dimension.log_uniform))
 
 
-def suggest(space: Space, ledger: Ledger, number: int) -> Point:
+def suggest(space: Space, ledger: SweepFolder, number: int) -> Point:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     distributions = {key: _distribution(dimension) for key, dimension in space.search.items()}
     listed: dict[str, Any] = {key: dimension.listed for key, dimension in space.search.items() if dimension.listed}

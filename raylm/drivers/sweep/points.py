@@ -8,10 +8,10 @@ from typing import Any
 
 from raylm.artifacts.job import Job
 from raylm.artifacts.run import DATA_KEY
-from raylm.artifacts.sweep_folder import Ledger, Trial
+from raylm.artifacts.sweep_folder import SweepFolder, Trial
 from raylm.data.build.prepare import Mapper
 from raylm.data.dataset import Dataset
-from raylm.drivers.jobs import Draft
+from raylm.drivers.jobs import JobBuilder
 from raylm.errors import UserError
 from raylm.settings.config import Config
 from raylm.settings.space import Point, Space
@@ -26,7 +26,7 @@ class Datasets:
     def __init__(self) -> None:
         self.prepared: dict[str, Dataset] = {}
 
-    def of(self, draft: Draft, mapper: Mapper = map) -> Dataset:
+    def of(self, draft: JobBuilder, mapper: Mapper = map) -> Dataset:
         data = draft.config.data.model_dump_json(exclude={"seq_len", "stride", "seed"})
         if (key := f"{data} {draft.config.train.init_from}") not in self.prepared:
             dataset = draft.prepare(mapper)
@@ -43,7 +43,7 @@ class Datasets:
         problems = []
         for point in points:
             try:
-                draft = Draft.of(space.config(point))
+                draft = JobBuilder.of(space.config(point))
             except UserError as error:  # An impossible combination, which its trial will record.
                 problems.append(error)
                 continue
@@ -86,12 +86,12 @@ def _check_yardstick(dataset: Dataset, first: Dataset) -> None:
 
 
 def identity(space: Space, datasets: Datasets) -> dict[str, Any]:
-    fixed = {key: value for key, value in Draft.of(space.base).identity().items() if key not in space.search}
+    fixed = {key: value for key, value in JobBuilder.of(space.base).identity().items() if key not in space.search}
     return fixed | space.definition() | {DATA_KEY: datasets.first.identity}
 
 
 def pending(
-    space: Space, ledger: Ledger, datasets: Datasets, changed: Callable[[Trial], None]
+    space: Space, ledger: SweepFolder, datasets: Datasets, changed: Callable[[Trial], None]
 ) -> Iterator[list[tuple[Trial, Job]]]:
     """Each point's unfinished trials: first those that an earlier start left, then new ones."""
     for number in range(max(space.size, len(ledger.points()))):
@@ -110,7 +110,7 @@ def pending(
             yield jobs
 
 
-def _new_trials(space: Space, ledger: Ledger, number: int) -> list[Trial]:
+def _new_trials(space: Space, ledger: SweepFolder, number: int) -> list[Trial]:
     point: Point
     if space.sweep.method == "optuna":
         from raylm.drivers.sweep.optuna_search import suggest
@@ -132,11 +132,11 @@ def trial_settings(config: Config) -> dict[str, Any]:
     return {"cluster.threads": config.cluster.threads or 1}
 
 
-def _job(space: Space, ledger: Ledger, datasets: Datasets, trial: Trial) -> Job:
+def _job(space: Space, ledger: SweepFolder, datasets: Datasets, trial: Trial) -> Job:
     base = space.base
     own = trial_settings(base) | {"run.dir": ledger.run(trial).path}
     own |= {} if trial.seed is None else {"train.seed": trial.seed}
     if base.wandb.project:
         own |= {"wandb.group": base.wandb.group or ledger.place.name, "wandb.name": trial.name}
-    draft = Draft.of(space.config(trial.values | own))
+    draft = JobBuilder.of(space.config(trial.values | own))
     return draft.job(trial.name, datasets.of(draft))

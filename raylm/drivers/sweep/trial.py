@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from raylm.artifacts.job import Job
-from raylm.drivers.pretraining import Train, see_through
+from raylm.drivers.pretraining import Train, train_to_end
 from raylm.errors import Diverged, RaylmError, Stopped, UserError
 from raylm.storage.lock import locked_in_turn
-from raylm.training.events import Event, Placed, Recorded, Started, Stepped
+from raylm.training.events import Event, Recorded, Started, Stepped, WorkersPlaced
 
 News = dict[str, Any]  # "trial" names it, "share" asks for a judgement, and the rest are fields of `Trial`.
 
@@ -48,7 +48,7 @@ class PointRunner:
             try:
                 with locked_in_turn(job.run.place):  # The trial of a killed sweep may take a moment to die.
                     if not job.run.report:  # One may have ended before the ledger of a killed sweep heard of it.
-                        see_through(job, self.train, self._listener(job), self.stop)
+                        train_to_end(job, self.train, self._listener(job), self.stop)
                 outcome = self._result(job)
             except Stopped:
                 break
@@ -70,7 +70,7 @@ class PointRunner:
                     steps = event.steps
                     flops = event.flops_per_token * event.tokens_per_step * steps
                     self.progress |= {"parameters": event.parameters, "flops": flops}
-                case Placed(group):
+                case WorkersPlaced(group):
                     self.progress["group"] = group
                 case Stepped(step):
                     self.progress["steps"] = step
