@@ -1,7 +1,7 @@
-"""A run on the screen: a bar on a terminal, plain lines in a log."""
+"""What the terminal shows of a run: its data, its progress and its result."""
 
 import time
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
@@ -12,12 +12,20 @@ from raylm.data.read import files
 from raylm.terminal import command, duration, facts, plural, say, short, warn
 from raylm.training.events import Event, Notice, Recorded, Sampled, Started, Stepped
 
-LINE_SECONDS = 5.0
+LOG_INTERVAL_SECONDS = 5.0  # The least time between two progress lines, where there is no bar.
+
+
+class _TimedStep(NamedTuple):
+    step: int
+    time: float
 
 
 class Monitor:
+    """A listener that shows the training loop's events: with a progress bar on a terminal, as plain lines in a log."""
+
     def __init__(self) -> None:
         console = terminal.progress_console
+        self.has_bar = console.is_terminal
         self.bar = Progress(
             BarColumn(bar_width=None),
             MofNCompleteColumn(),
@@ -27,12 +35,12 @@ class Monitor:
             expand=True,
             refresh_per_second=4,
             redirect_stdout=False,
-            disable=not console.is_terminal,
+            disable=not self.has_bar,
         )
         self.task = self.bar.add_task("", visible=False)
         self.started: Started | None = None
-        self.first: tuple[int, float] | None = None  # A step and its time, from which the time left follows.
-        self.said = 0.0
+        self.first_step: _TimedStep | None = None  # The time left is estimated from the speed since this step.
+        self.last_line_time = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -44,69 +52,101 @@ class Monitor:
     def __call__(self, event: Event) -> None:
         match event:
             case Started():
-                self._start(event)
+                self._on_start(event)
             case Stepped():
-                self._step(event)
+                self._on_step(event)
             case Recorded(record) if "val/loss" in record:
-                say(f"step {record['step']:,}  {scores(record, 'val/')}")
+                say(f"step {record['step']:,}  validation {_format_scores(record, prefix='val/')}")
             case Sampled(record):
-                say("\n".join(f"  │ {line}" for line in record["text"].strip("\n").split("\n")), "dim")
-            case Notice(text, is_warning):
-                (warn if is_warning else say)(text)
+                lines = record["text"].strip("\n").split("\n")
+                say("\n".join(f"  │ {line}" for line in lines), "dim")
+            case Notice(text, is_warning=True):
+                warn(text)
+            case Notice(text):
+                say(text)
 
-    def _start(self, event: Started) -> None:
-        if not self.started:
-            epochs = ", ".join(f"{n:.3g} epochs{f' of {name}' if name else ''}" for name, n in event.epochs.items())
+    def _on_start(self, event: Started) -> None:
+        """This event comes again each time that the workers restart."""
+        if self.started is None:
             tokens = short(event.steps * event.tokens_per_step)
+            epochs = format_epochs(event.epochs, unit=" epochs")
             facts({"Model": f"{event.parameters:,} parameters"})
             facts({"Length": f"{plural(event.steps, 'step')}, {tokens} tokens, {epochs}"})
-        where = f"{plural(event.workers, 'worker')} ({event.device}, {event.precision})"
-        say(f"Resuming at step {event.step:,} on {where}." if event.step else f"Training from step 0 on {where}.")
-        self.started, self.first = event, None
+        action = f"Resuming at step {event.step:,}" if event.step else "Training from step 0"
+        say(f"{action} on {plural(event.workers, 'worker')} ({event.device}, {event.precision}).")
+
+        self.started = event
+        self.first_step = None
         self.bar.update(self.task, total=event.steps, completed=event.step, visible=True)
-        if not self.bar.disable:
+        if self.has_bar:
             self.bar.start()
 
-    def _step(self, event: Stepped) -> None:
-        now, steps = time.monotonic(), self.started.steps if self.started else event.step
-        if self.bar.disable and self.first and now - self.said < LINE_SECONDS:
+    def _on_step(self, event: Stepped) -> None:
+        now = time.monotonic()
+        if self.first_step is None:
+            self.first_step = _TimedStep(event.step, now)
+        elif not self.has_bar and now - self.last_line_time < LOG_INTERVAL_SECONDS:
             return
-        first_step, first_time = self.first = self.first or (event.step, now)
+
+        total_steps = self.started.steps if self.started else event.step
         status = "skipped" if event.loss is None else f"loss {event.loss:.3f}"
         status += f"  {short(event.tokens_per_s)} tokens/s"
-        if event.step > first_step:
-            status += f"  {duration((now - first_time) / (event.step - first_step) * (steps - event.step))} left"
+        timed_steps = event.step - self.first_step.step
+        if timed_steps > 0:
+            seconds_per_step = (now - self.first_step.time) / timed_steps
+            status += f"  {duration(seconds_per_step * (total_steps - event.step))} left"
+
         self.bar.update(self.task, completed=event.step, description=status)
-        if self.bar.disable:
-            say(f"step {event.step:,}/{steps:,}  {status}")
-            self.said = now
+        if not self.has_bar:
+            say(f"step {event.step:,}/{total_steps:,}  {status}")
+            self.last_line_time = now
 
 
-def scores(metrics: dict[str, Any], prefix: str = "") -> str:
-    text = f"{'validation ' * bool(prefix)}loss {metrics[f'{prefix}loss']:.4f}"
-    for key, form in (("unigram_loss", "unigram {:.2f}"), ("accuracy", "accuracy {:.1%}")):
-        if prefix + key in metrics:
-            text += "  " + form.format(metrics[prefix + key])
-    return text + (f"  {bits:.3f} bits/byte" if (bits := metrics.get(f"{prefix}bits_per_byte")) else "")
+def format_epochs(epochs: dict[str, float], unit: str = "") -> str:
+    """Such as "2.5 of web, 1 of code". The only source of a run without a mixture has the empty name."""
+    parts = []
+    for source, count in epochs.items():
+        suffix = f" of {source}" if source else ""
+        parts.append(f"{count:.3g}{unit}{suffix}")
+    return ", ".join(parts)
+
+
+def _format_scores(metrics: dict[str, Any], prefix: str = "") -> str:
+    """One line for an evaluation whose keys start with `prefix`."""
+    parts = [f"loss {metrics[prefix + 'loss']:.4f}"]
+    if prefix + "unigram_loss" in metrics:
+        parts.append(f"unigram {metrics[prefix + 'unigram_loss']:.2f}")
+    if prefix + "accuracy" in metrics:
+        parts.append(f"accuracy {metrics[prefix + 'accuracy']:.1%}")
+    if metrics.get(prefix + "bits_per_byte"):
+        parts.append(f"{metrics[prefix + 'bits_per_byte']:.3f} bits/byte")
+    return "  ".join(parts)
 
 
 def data_facts(dataset: Dataset) -> dict[str, str]:
+    """The labelled lines that describe a prepared data set."""
     lines = {"Data": f"{dataset.path} ({dataset.vocabulary.size:,} ids)"}
     for split, totals in dataset.splits.items():
         lines[split.capitalize()] = f"{plural(totals['documents'], 'document')}, {plural(totals['tokens'], 'token')}"
-    if counts := dataset.manifest["counts"]:
+    counts = dataset.manifest["counts"]
+    if counts:
         lines["Noted"] = "; ".join(f"{what}: {count:,}" for what, count in counts.items())
-    if passed_over := dataset.manifest["passed_over"]:
-        lines["Not read"] = files.describe(passed_over)
+    skipped_files = dataset.manifest["passed_over"]
+    if skipped_files:
+        lines["Not read"] = files.describe(skipped_files)
     return lines
 
 
 def result_facts(run: Run, is_text: bool) -> dict[str, str]:
+    """The labelled lines that sum up a completed run and suggest the next commands."""
     report = run.report
-    speed = f"{short(report['tokens_per_s'])} tokens/s, {report['utilisation']:.0%} of the device's peak"
+    speed = f"{short(report['tokens_per_s'])} tokens/s, {report['utilisation']:.0%} MFU"
     lines = {"Trained": f"{plural(report['steps'], 'step')} in {duration(report['train_seconds'])} ({speed})"}
-    lines |= {name: scores(report[key]) for name, key in (("Validation", "val"), ("Test", "test")) if report[key]}
+    if report["val"]:
+        lines["Validation"] = _format_scores(report["val"])
+    if report["test"]:
+        lines["Test"] = _format_scores(report["test"])
     lines["Model"] = run.best
     lines["Next"] = command("generate", run.path, "--prompt", "The" if is_text else "0")
-    lines[""] = command("report", run.path)
+    lines[""] = command("report", run.path)  # The empty label continues "Next".
     return lines

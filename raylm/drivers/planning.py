@@ -1,22 +1,28 @@
-"""What a run would take, found without training or allocating anything."""
+"""`raylm plan`: the size of a run, computed on the meta device without training or preparing any data."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from raylm.data.build import prepare
+from raylm.data.dataset import Dataset
 from raylm.data.loader import BatchLoader
 from raylm.drivers.jobs import JobBuilder
+from raylm.drivers.monitor import format_epochs
+from raylm.models.family import Family
 from raylm.settings.config import Config
 from raylm.terminal import plural, size
 from raylm.training.optimizers import assign_parameters
 from raylm.vocabulary import Vocabulary
 
-_OPTIMIZER_BYTES = {"adamw": 8, "adamw8bit": 2, "muon": 4, "sgd": 4}  # For each float32 parameter.
+WEIGHT_AND_GRADIENT_BYTES = 8  # For each parameter. Both stay float32 under mixed precision.
+_OPTIMIZER_BYTES = {"adamw": 8, "adamw8bit": 2, "muon": 4, "sgd": 4}
+GUESSED_CHAR_VOCAB_SIZE = 100  # About the number of distinct characters in English text.
+_NOT_KNOWN_YET = "known after `raylm prepare`"
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A run's size. What depends on data that is not yet prepared is None."""
+    """A run's size. A field that depends on the data is None until the data is prepared."""
 
     parameters: int
     vocab_size: int
@@ -25,68 +31,111 @@ class Plan:
     tokens_per_step: float
     steps: int | None
     tokens: float | None
-    epochs: dict[str, float] | None
-    groups: list[dict[str, Any]]
+    epochs: dict[str, float] | None  # By source.
+    groups: list[dict[str, Any]]  # The optimizer's parameter groups.
 
     def facts(self) -> dict[str, str]:
-        later = "known after `raylm prepare`"
-        epochs = ", ".join(f"{n:.3g}{f' of {name}' if name else ''}" for name, n in (self.epochs or {}).items())
-        total = f", {self.flops_per_token * self.tokens:.2e} in all" if self.tokens else ""
-        return {
+        """The labelled lines that `raylm plan` prints."""
+        lines = {
             "Parameters": f"{self.parameters:,}",
-            "Vocabulary": f"{self.vocab_size:,} ids" + ("" if self.epochs else ", before the data is prepared"),
-            "Steps": f"{plural(self.steps, 'step')} of {self.tokens_per_step:,.0f} tokens" if self.steps else later,
-            "Tokens": f"{self.tokens:,.0f}" if self.tokens else later,
-            "Epochs": epochs or later,
-            "FLOPs": f"{self.flops_per_token:.3g} a token{total}",
-            "Memory": f"{size(self.memory_bytes)} a worker for weights, gradients and optimizer, plus activations",
+            "Vocabulary": f"{self.vocab_size:,} ids",
+            "Steps": _NOT_KNOWN_YET,
+            "Tokens": _NOT_KNOWN_YET,
+            "Epochs": _NOT_KNOWN_YET,
+            "FLOPs": f"{self.flops_per_token:.3g} per token",
+            "Memory": f"{size(self.memory_bytes)} per worker for weights, gradients and optimizer, plus activations",
         }
+        if self.steps:
+            lines["Steps"] = f"{plural(self.steps, 'step')} of {self.tokens_per_step:,.0f} tokens"
+        if self.tokens:
+            lines["Tokens"] = f"{self.tokens:,.0f}"
+            lines["FLOPs"] += f", {self.flops_per_token * self.tokens:.2e} in all"
+        if self.epochs:
+            lines["Epochs"] = format_epochs(self.epochs)
+        else:
+            lines["Vocabulary"] += ", before the data is prepared"
+        return lines
+
+
+class _RunLength(NamedTuple):
+    steps: int | None
+    epochs: dict[str, float] | None
+    tokens_per_sequence: float
 
 
 def plan(config: Config) -> Plan:
-    draft = JobBuilder.of(config)
-    config, train = draft.config, draft.config.train
-    dataset = prepare.find_prepared(config.data, draft.tokenizer) if config.data.sources() else None
-    model = draft.blueprint(dataset.vocabulary if dataset else _expected_vocabulary(draft)).build(device="meta")
-    steps, epochs, per_row = train.steps, None, float(config.data.seq_len)
-    if dataset and dataset.place.is_local:
-        feed = BatchLoader(dataset, config)
-        steps, epochs, per_row = feed.steps, feed.epochs(feed.steps), feed.tokens_per_row
-    elif dataset:  # Its shards would have to be fetched; the manifest gives an estimate.
-        rows = max(1, dataset.totals("train")["tokens"] // (config.data.stride or config.data.seq_len))
-        steps = train.step_count(rows, per_row)
-        epochs = {"": steps * train.batch_size / rows}
-    if train.tokens and not steps:
-        steps = train.step_count(0, per_row)
-    groups: list[dict[str, Any]] = [
-        {
-            "group": it.name,
-            "optimizer": it.optimizer,
-            "parameters": sum(parameter.numel() for parameter in it.parameters),
-            "lr": it.lr,
-            "weight_decay": it.weight_decay,
-        }
-        for it in assign_parameters(model, config.optim)
-    ]
-    memory = sum(group["parameters"] * (8 + _OPTIMIZER_BYTES[group["optimizer"]]) for group in groups)
+    builder = JobBuilder.of(config)
+    config = builder.config
+    dataset = prepare.find_prepared(config.data, builder.tokenizer) if config.data.sources() else None
+    vocabulary = dataset.vocabulary if dataset else _expected_vocabulary(builder)
+    model = builder.blueprint(vocabulary).build(device="meta")
+
+    steps, epochs, tokens_per_sequence = _run_length(config, dataset)
+    if config.train.tokens and not steps:
+        steps = config.train.step_count(0, tokens_per_sequence)  # A length in tokens does not depend on the data.
+    batch_size = config.train.batch_size
+    groups = _parameter_groups(model, config)
     return Plan(
         parameters=model.parameter_count(),
         vocab_size=model.vocabulary.size,
         flops_per_token=model.flops_per_token(),
-        memory_bytes=memory * (2 if train.precision == "fp64" else 1),
-        tokens_per_step=per_row * train.batch_size,
+        memory_bytes=_memory_bytes(groups, config.train.precision),
+        tokens_per_step=tokens_per_sequence * batch_size,
         steps=steps,
-        tokens=steps and steps * per_row * train.batch_size,
+        tokens=steps * tokens_per_sequence * batch_size if steps else steps,
         epochs=epochs,
         groups=groups,
     )
 
 
-def _expected_vocabulary(draft: JobBuilder) -> Vocabulary:
-    data = draft.config.data
-    if draft.origin:
-        return draft.origin.blueprint.vocabulary
-    if (not data.vocab_size or data.tokenizer == "byte") and (known := prepare.tokenizer_for(data)):
-        return known.vocabulary
-    size = data.bpe_size if data.tokenizer == "bpe" else data.vocab_size or 100  # Or an English alphabet.
-    return Vocabulary(size, size - 1, is_text=data.tokenizer != "none")
+def _run_length(config: Config, dataset: Dataset | None) -> _RunLength:
+    seq_len = float(config.data.seq_len)
+    if dataset is None:
+        return _RunLength(config.train.steps, None, seq_len)
+    if dataset.place.is_local:
+        loader = BatchLoader(dataset, config)
+        return _RunLength(loader.steps, loader.epochs(loader.steps), loader.tokens_per_row)
+
+    # An exact count would have to download the shards, so estimate it from the manifest.
+    stride = config.data.stride or config.data.seq_len
+    sequences = max(1, dataset.totals("train")["tokens"] // stride)
+    steps = config.train.step_count(sequences, seq_len)
+    return _RunLength(steps, {"": steps * config.train.batch_size / sequences}, seq_len)
+
+
+def _parameter_groups(model: Family, config: Config) -> list[dict[str, Any]]:
+    return [
+        {
+            "group": assignment.name,
+            "optimizer": assignment.optimizer,
+            "parameters": sum(parameter.numel() for parameter in assignment.parameters),
+            "lr": assignment.lr,
+            "weight_decay": assignment.weight_decay,
+        }
+        for assignment in assign_parameters(model, config.optim)
+    ]
+
+
+def _memory_bytes(groups: list[dict[str, Any]], precision: str) -> int:
+    total = 0
+    for group in groups:
+        bytes_per_parameter = WEIGHT_AND_GRADIENT_BYTES + _OPTIMIZER_BYTES[group["optimizer"]]
+        total += group["parameters"] * bytes_per_parameter
+    return 2 * total if precision == "fp64" else total
+
+
+def _expected_vocabulary(builder: JobBuilder) -> Vocabulary:
+    """The vocabulary that preparing the data would give, or a guess if the tokenizer has yet to be trained."""
+    if builder.origin:
+        return builder.origin.blueprint.vocabulary
+
+    data = builder.config.data
+    if not data.vocab_size or data.tokenizer == "byte":
+        tokenizer = prepare.tokenizer_for(data)
+        if tokenizer:
+            return tokenizer.vocabulary
+
+    if data.tokenizer == "bpe":
+        return Vocabulary(size=data.bpe_size, end_id=data.bpe_size - 1)
+    vocab_size = data.vocab_size or GUESSED_CHAR_VOCAB_SIZE
+    return Vocabulary(size=vocab_size, end_id=vocab_size - 1, is_text=data.tokenizer != "none")

@@ -1,4 +1,4 @@
-"""Seeing one run through, from its settings to its report."""
+"""`raylm pretrain`: check the settings, prepare the data, lock the run folder, train, and print the result."""
 
 import threading
 from collections.abc import Callable
@@ -19,17 +19,24 @@ from raylm.storage.lock import locked
 from raylm.terminal import facts, say
 from raylm.training.events import Listener
 
+# Runs the training loop, here or on Ray workers. It returns True at the run's end, and False after a stop request.
 Train = Callable[[Job, Listener, threading.Event], bool]
+
+MAX_LISTED_DIFFERENCES = 4
 
 
 def pretrain(config: Config, name: str) -> Run:
-    draft = JobBuilder.of(config)
-    draft.check()
+    """Start the run that these settings describe, or resume it. `name` is the recipe's."""
+    builder = JobBuilder.of(config)
+    builder.check()
     facts({"Output": config.run.dir or storage_root() / "runs"})
+
     with Cluster(config.cluster) as cluster:
         cluster.check()
-        job = draft.job(name, draft.prepare(cluster.map))
-        facts(data_facts(job.dataset))
+        dataset = builder.prepare(cluster.map)
+        job = builder.job(name, dataset)
+        facts(data_facts(dataset))
+
         run = job.run
         run.check(job.identity)
         if run.is_completed:
@@ -40,32 +47,39 @@ def pretrain(config: Config, name: str) -> Run:
                 cluster.connect(log_to=run.place)
                 with stop_requests(run.place) as stop:
                     train_to_end(job, cluster.train, monitor, stop)
-    facts(result_facts(run, job.dataset.vocabulary.is_text), terminal.result_console)
+
+    facts(result_facts(run, dataset.vocabulary.is_text), terminal.result_console)
     return run
 
 
-def train_to_end(job: Job, train: Train, tell: Listener, stop: threading.Event) -> None:
-    """Train to the end, or raise why not. The caller holds the run's lock."""
+def train_to_end(job: Job, train: Train, listener: Listener, stop: threading.Event) -> None:
+    """Train to the run's last step, or raise `Stopped` or `Diverged`. The caller must hold the run folder's lock."""
     job.run.open(job)
-    with tracking(job, tell) as listener:
+    with tracking(job, listener) as tracked_listener:
         try:
-            finished = train(job, listener, stop)
+            finished = train(job, tracked_listener, stop)
         except Diverged as error:
-            with suppress(RaylmError):
+            with suppress(RaylmError):  # A storage error must not hide the divergence.
                 job.run.report_file.write_json({"status": "diverged", "reason": str(error)})
             raise
     if not finished:
-        saved = job.run.checkpoints.all()
-        where = f"at step {saved[-1].step:,}, with a checkpoint" if saved else "before the first step"
+        checkpoints = job.run.checkpoints.all()
+        where = f"at step {checkpoints[-1].step:,}, with a checkpoint" if checkpoints else "before the first step"
         raise Stopped(f"Stopped {where}. The same command resumes {job.run.path}.")
 
 
 def _announce(job: Job) -> None:
+    """Say whether the run is new. If it is, say how it differs from an earlier one that the user may have meant."""
     if job.run.record():
         say(f"Resuming the run {job.run.path}")
         return
     say(f"Starting the run {job.run.path}")
-    if nearest := job.run.nearest_sibling(job.identity):
-        other, changed = nearest
-        listed = "; ".join(changed[:4]) + f"; and {len(changed) - 4} more" * (len(changed) > 4)
-        say(f"Against the nearest earlier run, {other.place.name}: {listed or 'nothing differs'}.")
+
+    nearest = job.run.nearest_sibling(job.identity)
+    if nearest is None:
+        return
+    sibling, changes = nearest
+    listed = changes[:MAX_LISTED_DIFFERENCES]
+    if len(changes) > len(listed):
+        listed.append(f"and {len(changes) - len(listed)} more")
+    say(f"Against the nearest earlier run, {sibling.place.name}: {'; '.join(listed) or 'nothing differs'}.")

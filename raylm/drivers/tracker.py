@@ -1,4 +1,7 @@
-"""Weights & Biases. It is never required and never asks for a login, and its failure never ends a run."""
+"""Logging to Weights & Biases. It is optional, it never prompts for a login, and its failure never ends a run.
+
+wandb is imported inside functions, so that a run without `wandb.project` does not need it.
+"""
 
 import os
 import tempfile
@@ -10,84 +13,103 @@ from raylm.artifacts.job import Job
 from raylm.artifacts.metrics_log import read_records
 from raylm.training.events import Event, Listener, Notice, Recorded, Sampled
 
+INIT_TIMEOUT_SECONDS = 30  # How long an unreachable server may delay the start of training.
+
 
 @contextmanager
-def tracking(job: Job, tell: Listener) -> Iterator[Listener]:
-    """A listener that sends events to the tracker and passes them on. It outlives restarts of the workers."""
+def tracking(job: Job, listener: Listener) -> Iterator[Listener]:
+    """Yield a listener that passes each event on to `listener` and then logs it to the tracker.
+
+    It runs in the driver, so one tracker run spans all restarts of the workers.
+    """
     if not job.config.wandb.project:
-        yield tell
+        yield listener
         return
-    tracker = _Tracker(job, tell)
+    tracker = _WandbTracker(job, listener)
     try:
-        yield tracker.hear
+        yield tracker.on_event
     finally:
         tracker.close()
 
 
-class _Tracker:
-    def __init__(self, job: Job, tell: Listener) -> None:
-        self.job, self.tell = job, tell
-        self.run: Any = None
-        self.last_step = -1
-        self.samples = {record["step"]: record for record in read_records(job.run.samples_file)}
-        with self._harmlessly():
+class _WandbTracker:
+    def __init__(self, job: Job, listener: Listener) -> None:
+        self.job = job
+        self.listener = listener
+        self.wandb_run: Any = None  # It is None again after a failure.
+        self.last_logged_step = -1
+        self.samples_by_step = {record["step"]: record for record in read_records(job.run.samples_file)}
+        with self._disabling_on_error():
             self._open()
 
+    def on_event(self, event: Event) -> None:
+        self.listener(event)
+        if self.wandb_run is None:
+            return
+        with self._disabling_on_error():
+            if isinstance(event, Recorded):
+                self._log_metrics(event.record)
+            elif isinstance(event, Sampled):
+                self._log_sample(event.record)
+
+    def close(self) -> None:
+        if self.wandb_run is None:
+            return
+        with self._disabling_on_error():
+            report = self.job.run.report
+            final_metrics = report.get("val") or {}
+            self.wandb_run.summary.update({f"final/{key}": value for key, value in final_metrics.items()})
+            self.wandb_run.finish(exit_code=1 if report.get("status") == "diverged" else 0)
+
     @contextmanager
-    def _harmlessly(self) -> Iterator[None]:
+    def _disabling_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.run = None
-            self.tell(Notice(f"Going on without Weights & Biases, which failed: {error}", is_warning=True))
+            self.wandb_run = None
+            self.listener(Notice(f"Going on without Weights & Biases, which failed: {error}", is_warning=True))
 
     def _open(self) -> None:
         os.environ.setdefault("WANDB_SILENT", "true")
         import wandb
 
-        job, settings = self.job, self.job.config.wandb
-        folder = job.run.place.path if job.run.place.is_local else tempfile.mkdtemp(prefix="raylm-wandb-")
+        run = self.job.run
+        settings = self.job.config.wandb
+        folder = run.place.path if run.place.is_local else tempfile.mkdtemp(prefix="raylm-wandb-")
         mode: Any = wandb.setup().settings.mode
         if mode == "online" and not wandb.login(prompt=False, verify=False):
             mode = "offline"
-            self.tell(Notice(f"No Weights & Biases login. Send the log later: wandb sync {folder}/wandb/offline-*"))
-        self.run = wandb.init(
+            self.listener(Notice(f"No Weights & Biases login. Send the log later: wandb sync {folder}/wandb/offline-*"))
+
+        self.wandb_run = wandb.init(
             project=settings.project,
             entity=settings.entity,
             group=settings.group,
-            name=settings.name or job.run.place.name,
-            id=(job.run.record() or {})["id"],
+            name=settings.name or run.place.name,
+            id=(run.record() or {})["id"],  # The id is stored in run.json, so a resume continues the same tracker run.
             resume="allow" if mode == "online" else None,
             mode=mode,
             dir=folder,
-            config=job.config.model_dump(mode="json"),
+            config=self.job.config.model_dump(mode="json"),
             reinit="create_new",
-            settings=wandb.Settings(console="off", init_timeout=30),
+            settings=wandb.Settings(console="off", init_timeout=INIT_TIMEOUT_SECONDS),
         )
-        # The axis is our step, not the tracker's own, which drops all that a resume logs again.
-        self.run.define_metric("*", step_metric="step")
-        if self.run.url:
-            self.tell(Notice(f"Weights & Biases: {self.run.url}"))
+        # The x axis is raylm's step. wandb's own step can only rise, so it would drop what a resume logs again.
+        self.wandb_run.define_metric("*", step_metric="step")
+        if self.wandb_run.url:
+            self.listener(Notice(f"Weights & Biases: {self.wandb_run.url}"))
 
-    def hear(self, event: Event) -> None:
-        self.tell(event)
-        if self.run is None:
-            return
-        with self._harmlessly():
-            if isinstance(event, Recorded) and event.record["step"] > self.last_step:
-                self.last_step = event.record["step"]
-                self.run.log(dict(event.record))
-            elif isinstance(event, Sampled):
-                import wandb
+    def _log_metrics(self, record: dict[str, Any]) -> None:
+        # Restarted workers repeat the steps since their checkpoint, and those are logged already.
+        if record["step"] > self.last_logged_step:
+            self.last_logged_step = record["step"]
+            self.wandb_run.log(dict(record))
 
-                self.samples[event.record["step"]] = event.record
-                columns: list[Any] = ["step", "val/loss", "text"]
-                rows = [[record.get(key) for key in columns] for _, record in sorted(self.samples.items())]
-                self.run.log({"samples": wandb.Table(columns, rows), "step": event.record["step"]})
+    def _log_sample(self, record: dict[str, Any]) -> None:
+        """Log all samples so far, since each table replaces the one before it."""
+        import wandb
 
-    def close(self) -> None:
-        if self.run is not None:
-            with self._harmlessly():
-                report = self.job.run.report
-                self.run.summary.update({f"final/{key}": value for key, value in (report.get("val") or {}).items()})
-                self.run.finish(exit_code=int(report.get("status") == "diverged"))
+        self.samples_by_step[record["step"]] = record
+        columns: list[Any] = ["step", "val/loss", "text"]
+        rows = [[sample.get(column) for column in columns] for _, sample in sorted(self.samples_by_step.items())]
+        self.wandb_run.log({"samples": wandb.Table(columns, rows), "step": record["step"]})

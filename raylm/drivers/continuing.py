@@ -1,0 +1,89 @@
+"""Runs that start from earlier weights. The model folder that holds those weights is the run's origin.
+
+`train.init_from` takes only the origin's weights, and trains them on any data from step 0. `train.resume_from` branches
+off a checkpoint: it also takes the optimizer's state and the step, so only the length and the schedule may change.
+"""
+
+from typing import Any
+
+from raylm.artifacts.checkpoints import Checkpoint
+from raylm.artifacts.model_folder import ModelFolder
+from raylm.artifacts.run import differences
+from raylm.errors import UserError
+from raylm.results import finding
+from raylm.settings.config import LENGTHS, Config
+from raylm.settings.families import ModelSettings, OwnSettings
+from raylm.terminal import warn
+
+ORIGIN_KEYS = ("train.init_from", "train.resume_from")
+_PREFIXES_A_BRANCH_MAY_CHANGE = (*(f"train.{key}" for key in LENGTHS), *ORIGIN_KEYS, "train.eval_rows", "optim.")
+
+
+def find_origin(config: Config) -> ModelFolder | None:
+    """The model folder that the run starts from, or None if it starts from random weights."""
+    if config.train.init_from:
+        return finding.find_model(config.train.init_from, "train.init_from")
+    if config.train.resume_from:
+        return finding.find_checkpoint(config.train.resume_from, warn)
+    return None
+
+
+def adopt_architecture(config: Config, origin: ModelFolder) -> Config:
+    """The settings with the origin's architecture filled in. A setting that contradicts it is an error."""
+    inherited = origin.blueprint.settings
+    if config.train.init_from:
+        inherited = inherited.continued(origin.blueprint.seq_len)
+
+    # raylm does not know which settings of a user's own family determine the shapes of its weights.
+    both_are_own = isinstance(inherited, OwnSettings) and isinstance(config.model, OwnSettings)
+    if not both_are_own:
+        _check_architecture(config.model, inherited, origin)
+    if config.train.init_from:
+        _check_input_kind(config, origin)
+
+    requested = config.model.model_dump(exclude_unset=True)
+    model = inherited.model_dump() | {key: value for key, value in requested.items() if value is not None}
+    return Config.checked(config.model_dump(exclude_unset=True) | {"model": model})
+
+
+def _check_architecture(requested: ModelSettings, inherited: ModelSettings, origin: ModelFolder) -> None:
+    # The family comes first, since the other keys may not exist in another family.
+    requested_values = {"family": requested.family} | requested.model_dump(exclude_unset=True)
+    for key, value in requested_values.items():
+        if key in inherited.adjustable:
+            continue
+        inherited_value = getattr(inherited, key)
+        if value not in (None, inherited_value):
+            remedy = "Start from a recipe of their family." if key == "family" else "Leave that setting out."
+            raise UserError(
+                f"model.{key}={value}, but the weights of {origin.place} have model.{key}={inherited_value}. {remedy}"
+            )
+
+
+def _check_input_kind(config: Config, origin: ModelFolder) -> None:
+    data_is_text = config.data.tokenizer != "none"
+    if origin.blueprint.vocabulary.is_text != data_is_text:
+        raise UserError(
+            f"{origin.place} and data.tokenizer={config.data.tokenizer} disagree on whether the corpus is text or "
+            "token ids."
+        )
+
+
+def check_branch(origin: ModelFolder, identity: dict[str, Any]) -> None:
+    """Refuse a `train.resume_from` run that differs from its checkpoint's run in more than length and schedule."""
+    manifest = Checkpoint(0, origin.place).manifest() or {}
+    changes = differences(_fixed_in_a_branch(manifest["identity"]), _fixed_in_a_branch(identity))
+    if changes:
+        raise UserError(
+            f"train.resume_from goes on from {origin.place} under a new length or schedule, but {'; '.join(changes)}. "
+            "Use that run's config.yaml as the recipe, or take only its weights with train.init_from."
+        )
+
+
+def _fixed_in_a_branch(identity: dict[str, Any]) -> dict[str, Any]:
+    # The optimizer's kind is the one `optim` setting that must stay, since the stored state belongs to it.
+    return {
+        key: value
+        for key, value in identity.items()
+        if key == "optim.name" or not key.startswith(_PREFIXES_A_BRANCH_MAY_CHANGE)
+    }
