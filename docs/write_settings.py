@@ -1,4 +1,4 @@
-"""Writes settings.md from the settings' classes. `make docs` runs it, and a test checks that it was run."""
+"""Writes settings.md from the settings classes. `make docs` runs this, and a test checks that the page is current."""
 
 import ast
 import inspect
@@ -7,6 +7,8 @@ import json
 import typing
 from pathlib import Path
 
+from pydantic.fields import FieldInfo
+
 from raylm.settings import config, families, sampling, space
 from raylm.settings.section import Section
 
@@ -14,8 +16,8 @@ INTRODUCTION = """# Settings
 
 <!-- Written by `make docs` from the code. Change the code, not this file. -->
 
-A run's settings are these defaults, overlaid by a recipe, overlaid by `key=value` on the command line. A recipe is a
-built-in name (`raylm recipes` lists them), or a YAML or JSON file with the sections below:
+A run starts from the defaults below. A recipe overrides them, and `key=value` on the command line overrides the recipe.
+A recipe is a built-in name (`raylm recipes` lists them), or a YAML or JSON file with the sections below:
 
 ```sh
 raylm recipes gpt-tiny > mine.yaml
@@ -27,10 +29,10 @@ An unknown key is an error that suggests the nearest one. `null` unsets a key. A
 
 | Variable | Meaning |
 |---|---|
-| `RAYLM_STORAGE` | The root of `runs/` and `cache/`, a path or a URI. By default the current folder, \
-or `~/raylm` in a job's uploaded folder. |
+| `RAYLM_STORAGE` | The path or URI that holds `runs/` and `cache/`. The default is the current folder, \
+or `~/raylm` in a Ray job with an uploaded working directory. |
 | `RAYLM_DEVICE`, `RAYLM_WORKERS` | The defaults of `cluster.device` and `cluster.workers`. |
-| `RAYLM_NODE_CACHE` | Where a node keeps its copy of remote shards. By default in the temporary folder. |
+| `RAYLM_NODE_CACHE` | Where a node keeps its copy of remote shards. The default is in the temporary folder. |
 """
 SECTIONS: dict[str, type[Section]] = {
     "`data`": config.DataSettings,
@@ -41,7 +43,7 @@ SECTIONS: dict[str, type[Section]] = {
     "`run`": config.RunSettings,
     "`wandb`": config.WandbSettings,
     "`model`": families.ModelSettings,
-    **{f"`model` of {name}": kind for name, kind in families.FAMILIES.items()},
+    **{f"`model` of {name}": section for name, section in families.FAMILIES.items()},
     "`model` of your own family": families.OwnSettings,
     "`sweep` in a space": space.SweepSettings,
     "`search.KEY` in a space": space.Dimension,
@@ -50,23 +52,42 @@ SECTIONS: dict[str, type[Section]] = {
 }
 
 
-def rows(section: type[Section]) -> typing.Iterator[str]:
-    (definition,) = ast.parse(inspect.getsource(section)).body
-    for statement, following in itertools.pairwise(definition.body):
+def descriptions(section: type[Section]) -> dict[str, str]:
+    """Return the string under each field that the class itself declares, as one line."""
+    (class_definition,) = ast.parse(inspect.getsource(section)).body
+    found = {}
+    for statement, following in itertools.pairwise(class_definition.body):
         if isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr):
-            field = section.model_fields[name := statement.target.id]
-            is_plain = not field.is_required() and field.default_factory is None and field.default is not None
-            default = f"`{json.dumps(field.default).strip(chr(34))}`" if is_plain else ""
-            choices = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is typing.Literal else ()
-            listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
-            yield f"| `{name}` | {default} | {following.value.value}{listed} |"
+            found[statement.target.id] = " ".join(following.value.value.split())
+    return found
+
+
+def default_cell(field: FieldInfo) -> str:
+    """Return the default as a user would type it, or nothing if the field has no fixed default."""
+    if field.is_required() or field.default_factory is not None or field.default is None:
+        return ""
+    text = json.dumps(field.default).strip('"')
+    return f"`{text}`"
+
+
+def meaning_cell(field: FieldInfo, description: str) -> str:
+    if typing.get_origin(field.annotation) is not typing.Literal:
+        return description
+    choices = ", ".join(f"`{choice}`" for choice in typing.get_args(field.annotation))
+    return f"{description} The choices are {choices}."
+
+
+def table(section: type[Section]) -> str:
+    lines = ["| Key | Default | Meaning |", "|---|---|---|"]
+    for key, description in descriptions(section).items():
+        field = section.model_fields[key]
+        lines.append(f"| `{key}` | {default_cell(field)} | {meaning_cell(field, description)} |")
+    return "\n".join(lines)
 
 
 def page() -> str:
-    head = "| Key | Default | Meaning |\n|---|---|---|\n"
-    return INTRODUCTION + "".join(
-        f"\n## {title}\n\n{head}" + "\n".join(rows(it)) + "\n" for title, it in SECTIONS.items()
-    )
+    sections = [f"\n## {title}\n\n{table(section)}\n" for title, section in SECTIONS.items()]
+    return INTRODUCTION + "".join(sections)
 
 
 if __name__ == "__main__":

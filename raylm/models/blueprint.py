@@ -1,36 +1,38 @@
-"""All that it takes to build a model. It imports without torch."""
+"""A description of a model from which any process can build it. This module imports without torch."""
 
 from __future__ import annotations
 
-import importlib
+import pkgutil
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from raylm.settings.families import ModelSettings, OwnSettings
+from raylm.settings.families import BUILT_IN_FAMILIES, ModelSettings, OwnSettings
 from raylm.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from raylm.models.family import Family
 
-_CLASSES = {"gpt": "GPT", "moe": "MoE", "denoiser": "Denoiser", "rwkv7": "RWKV7", "srcn": "SRCN"}
-
 
 @dataclass(frozen=True)
 class Blueprint:
+    """Everything that is needed to build a model, apart from its weights."""
+
     settings: ModelSettings
     vocabulary: Vocabulary
     seq_len: int
-    source: str | None = None  # The code of a user's own family, which so reaches workers and model folders.
+    # The source code of a user's own family. Holding it here carries it to the workers and into model folders.
+    source: str | None = None
 
     def build(self, seed: int = 0, device: str = "cpu") -> Family:
-        """On the device "meta", nothing is allocated."""
+        """Build the model with initial weights drawn from `seed`. On the device "meta", no memory is allocated."""
         import torch
 
+        # Forking leaves the caller's CPU random state as it was.
         with torch.random.fork_rng(devices=[]), torch.device(device):
             torch.default_generator.manual_seed(seed)
             if isinstance(self.settings, OwnSettings):
                 from raylm.models import own
 
                 return own.build(self.settings, self.vocabulary, self.seq_len, self.source)
-            module = importlib.import_module(f"raylm.models.{self.settings.family}")
-            return getattr(module, _CLASSES[self.settings.family])(self.settings, self.vocabulary, self.seq_len)
+            model_class = pkgutil.resolve_name(BUILT_IN_FAMILIES[self.settings.family].model)
+            return model_class(self.settings, self.vocabulary, self.seq_len)

@@ -1,4 +1,4 @@
-"""Users' stored families import these names from here. They are defined in `raylm.settings`."""
+"""Re-exports of `raylm.settings`, for users' families that import these names from here. New code need not."""
 
 from raylm.settings.families import (
     FAMILIES,

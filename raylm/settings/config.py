@@ -1,4 +1,7 @@
-"""The settings of a run. Those of the model families are in `raylm.models.settings`."""
+"""The settings of a run: `Config` and its sections. The `model` section is in `raylm.settings.families`.
+
+The string under each field is its entry in docs/settings.md. Run `make docs` after changing one.
+"""
 
 import codecs
 import math
@@ -23,231 +26,278 @@ from raylm.settings.section import (
     flatten,
 )
 
-BUILT_IN_CORPUS = "builtin"
-LENGTHS = ("steps", "tokens", "epochs")
-_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600}
+BUILT_IN_CORPUS = "builtin"  # The value of `data.path` that names the built-in corpus.
+LENGTHS = ("steps", "tokens", "epochs")  # The keys of `train` that can each set a run's length.
+
+DEFAULT_BPE_VOCAB_SIZE = 8192
+MIN_BPE_VOCAB_SIZE = 257  # One id for each byte, and the end id.
+MIN_VOCAB_SIZE = 2  # One token id, and the end id.
+MAX_VOCAB_SIZE = 2**24  # Far above any real vocabulary, so a larger value is a mistake.
+
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def seconds_in(text: str) -> float:
-    """`90s`, `10m` or `1.5h` in seconds."""
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h)", text)):
+    """Convert a duration such as `90s`, `10m` or `1.5h` to seconds."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h)", text)
+    if not match:
         raise ValueError("should be a time such as 90s, 10m or 2h")
-    return float(match[1]) * _SECONDS[match[2]]
+    number, unit = match.groups()
+    return float(number) * _SECONDS_PER_UNIT[unit]
 
 
-def _time(text: str) -> str:
+def _check_time(text: str) -> str:
+    """Keep a duration as text, so that a saved recipe shows it as the user wrote it."""
     seconds_in(text)
     return text
 
 
-def _encoding(name: str) -> str:
+def _canonical_encoding(name: str) -> str:
     try:
+        # Unlike `codecs.lookup`, decoding also refuses codecs that do not yield text, such as base64.
         b"x".decode(name, "ignore")
     except LookupError:
         raise ValueError("should name a text encoding, such as utf-8, cp1252 or gb18030") from None
     return codecs.lookup(name).name
 
 
-Time = Annotated[str, AfterValidator(_time)]
-Encoding = Annotated[str, AfterValidator(_encoding)]
+Time = Annotated[str, AfterValidator(_check_time)]
+Encoding = Annotated[str, AfterValidator(_canonical_encoding)]
 Paths = Annotated[Name | Annotated[list[Name], Field(min_length=1)], Bracketed]
 
 
 class Source(Section):
-    """One part of a mixture. What it leaves out, it takes from `data`."""
+    """One corpus of a mixture. The reading options that it leaves unset are taken from `data`."""
 
     path: Paths
-    """Its files, as in `data.path`."""
+    """The source's files, in any form that `data.path` takes."""
     weight: Positive = 1.0
-    """Its share of the training rows is this over the sum of the weights."""
+    """The source's fraction of the training sequences is this weight divided by the sum of all weights."""
     validation_path: Paths | None = None
-    """As in `data`."""
+    """The source's validation split, as in `data.validation_path`."""
     test_path: Paths | None = None
-    """As in `data`."""
+    """The source's test split, as in `data.test_path`."""
     field: Name | None = None
-    """As in `data`."""
+    """Overrides `data.field` for this source."""
     encoding: Encoding | None = None
-    """As in `data`."""
+    """Overrides `data.encoding` for this source."""
     separator: Name | None = None
-    """As in `data`."""
+    """Overrides `data.separator` for this source."""
 
 
 class DataSettings(Section):
+    """Where the corpus is, and how it is read, split, tokenized and cut into sequences."""
+
     path: Paths | None = None
-    """A file, folder, glob or list of them, local or a URI; a prepared data set; or `builtin`."""
+    """The corpus: a file, a folder, a glob or a list of them, each local or a URI. It may also be a prepared data set,
+    or `builtin`."""
     validation_path: Paths | None = None
-    """The validation split. Without it, `validation_fraction` of `path` is held out."""
+    """The files of the validation split. Without them, `validation_fraction` of `path` is held out."""
     test_path: Paths | None = None
-    """The test split, scored once on the best weights."""
+    """The files of the test split, which is scored once, with the best weights."""
     mixture: Annotated[dict[Name, Source], Bracketed] = Field(default_factory=dict)
-    """Named sources with weights, instead of `path`."""
+    """Several named sources with weights, to train on instead of `path`."""
     validation_fraction: Fraction = 0.05
-    """The share of `path` held out for validation; 0 for none."""
+    """The fraction of `path` that is held out for validation. 0 holds out nothing."""
     test_fraction: Fraction = 0.0
-    """The share of `path` held out for the test."""
+    """The fraction of `path` that is held out for the test split."""
     field: Name = "text"
-    """The field or column that holds a document. `a.b` reaches into nested JSON."""
+    """The field or column that holds a document. `a.b` selects a field of nested JSON."""
     encoding: Encoding | None = None
-    """The files' encoding. By default UTF-8, or what a byte-order mark says."""
+    """The text encoding of the files. The default is UTF-8, unless a byte-order mark names another."""
     separator: Name | None = None
-    """What parts documents in a text file: `line`, `blank-line` or a marker. By default a file is one document."""
+    """What separates the documents in a text file: `line`, `blank-line` or a marker string. By default each file is one
+    document."""
     bad_records: Literal["stop", "skip"] = "stop"
     """Whether a record that cannot be read stops the job, or is skipped and counted."""
     min_length: Natural = 0
-    """Drop documents with fewer characters (or ready ids) than this."""
+    """Drop documents that have fewer characters than this, or fewer token ids if the corpus is already tokenized."""
     deduplicate: bool = False
-    """Keep one copy of identical documents: the held-out one, if there is one."""
+    """Keep only one copy of identical documents. If a copy is in a held-out split, that one is kept."""
     max_tokens: Count | None = None
-    """Keep only this many training tokens of each source, from its start."""
+    """Keep only the first N training tokens of each source."""
     tokenizer: Name = "bpe"
-    """`bpe` (trained on the corpus), `char`, `byte`, `none` for ready ids, a `tokenizer.json`, or a hub name."""
+    """The tokenizer: `bpe` (trained on the corpus), `char`, `byte`, a `tokenizer.json` file or a hub name. Use `none`
+    for a corpus of token ids."""
     vocab_size: Count | None = None
-    """Ids in all, the end id included. For `bpe` (8192 if unset) and `none` (required)."""
+    """The number of token ids, including the end id. `bpe` takes 8192 if this is unset, and `none` requires it."""
     tokenizer_sample: Count = 32_000_000
     """`bpe` is trained on at most this many characters, drawn from across the training split."""
     seq_len: Count = 256
-    """Positions in a row."""
+    """The number of positions in a training sequence."""
     stride: Count | None = None
-    """Tokens from the start of one training window to the next. By default `seq_len`."""
+    """The number of tokens from the start of one training window to the start of the next. The default is `seq_len`."""
     seed: Natural = 1337
-    """Fixes the order of the rows."""
+    """The random seed for the order of the training sequences."""
     cache_dir: Name | None = None
-    """Where prepared data goes. By default `cache` under `RAYLM_STORAGE`."""
+    """The folder for prepared data. The default is `cache` under `RAYLM_STORAGE`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.mixture and (self.path or self.validation_path or self.test_path):
-            raise ValueError("data.mixture stands instead of data.path and its splits. Give the paths in one of them.")
+            raise ValueError("data.mixture replaces data.path and its splits. Give the paths in only one of them.")
         if self.validation_fraction + self.test_fraction >= 1:
             raise ValueError("data.validation_fraction and data.test_fraction leave nothing to train on. Lower them.")
-        if self.tokenizer == "none" and not 2 <= (self.vocab_size or 0) <= 2**24:
+        has_valid_vocab_size = self.vocab_size is not None and MIN_VOCAB_SIZE <= self.vocab_size <= MAX_VOCAB_SIZE
+        if self.tokenizer == "none" and not has_valid_vocab_size:
             raise ValueError("data.tokenizer=none needs data.vocab_size: the number of ids, plus one for the end id.")
-        if self.tokenizer == "bpe" and self.bpe_size < 257:
+        if self.tokenizer == "bpe" and self.bpe_size < MIN_BPE_VOCAB_SIZE:
             raise ValueError(f"data.vocab_size={self.vocab_size} cannot hold 256 bytes and the end id. Raise it.")
-        if (self.stride or 0) > self.seq_len:
+        if self.stride and self.stride > self.seq_len:
             raise ValueError(f"data.stride={self.stride} would skip tokens. Lower it to data.seq_len={self.seq_len}.")
         return self
 
     @property
     def bpe_size(self) -> int:
-        return self.vocab_size or 8192
+        """The vocabulary size that a BPE tokenizer is trained to."""
+        return self.vocab_size or DEFAULT_BPE_VOCAB_SIZE
 
     def sources(self) -> dict[str, Source]:
-        """The sources by name, each with all its settings. A plain corpus is one source without a name."""
-        shared = self.model_dump(include={"field", "encoding", "separator"})
+        """Return the sources by name, with their reading options filled in. A single corpus has the name ""."""
+        reading_options = self.model_dump(include={"field", "encoding", "separator"})
         if self.path:
             paths = self.model_dump(include={"path", "validation_path", "test_path"})
-            return {"": Source(**paths, **shared)}
-        return {name: Source(**shared | it.model_dump(exclude_none=True)) for name, it in sorted(self.mixture.items())}
+            return {"": Source(**paths, **reading_options)}
+        sources = {}
+        for name, source in sorted(self.mixture.items()):
+            values = reading_options | source.model_dump(exclude_none=True)
+            sources[name] = Source(**values)
+        return sources
 
 
 class TrainSettings(Section):
+    """A run's length and batch size, where it starts from, and how often it logs, evaluates and saves."""
+
     steps: Count | None = None
-    """The run's length in steps. Give one of `steps`, `tokens` and `epochs`; with none, it is one epoch."""
+    """The run's length in steps. Give at most one of `steps`, `tokens` and `epochs`. The default is one epoch."""
     tokens: Count | None = None
     """The run's length in tokens, rounded up to whole steps."""
     epochs: Positive | None = None
-    """The run's length in passes over the training rows, rounded up to whole steps."""
+    """The run's length in passes over the training sequences, rounded up to whole steps."""
     batch_size: Count = 32
-    """Rows in a step, over all workers."""
+    """The global batch size: the number of sequences in a step, over all workers."""
     micro_batch_size: Count | None = None
-    """Rows in one pass through the model. Lower it to save memory. By default a worker's whole share."""
+    """The number of sequences in one forward and backward pass. Lower it to save memory; gradients are accumulated.
+    The default is a worker's whole part of the batch."""
     seed: Natural = 0
-    """Fixes the initial weights, dropout and masks."""
+    """The random seed for the initial weights, dropout and masks."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
-    """`bf16` and `fp16` are autocast over float32 weights. `auto` is `bf16` on a GPU that has it, else `fp32`."""
+    """`bf16` and `fp16` use autocast with float32 weights. `auto` is `bf16` on a GPU that supports it, and `fp32`
+    elsewhere."""
     compile: bool = False
-    """Use `torch.compile`. It takes half a minute or more, so it pays in long runs."""
+    """Use `torch.compile`. Compiling takes half a minute or more, so it pays off only in long runs."""
     recompute: bool = False
-    """Recompute activations in the backward pass: less memory, more time."""
+    """Use activation checkpointing, which saves memory by recomputing activations in the backward pass."""
     max_skips: Natural = 0
-    """Updates in a row that may be skipped for a loss or gradient that is not finite. One more ends the run."""
+    """The number of consecutive updates that may be skipped because the loss or the gradient is not finite. One more
+    ends the run."""
     log_every: Count = 10
-    """Steps between records in `metrics.jsonl`."""
+    """Write a record to `metrics.jsonl` every N steps."""
     eval_every: Natural = 200
-    """Steps between evaluations; 0 for the last step only."""
+    """Evaluate every N steps. 0 evaluates only after the last step."""
     eval_rows: Count = 512
-    """Rows of each source in an evaluation during training, spread evenly over the validation split."""
+    """The number of sequences from each source in an evaluation during training. They are spread evenly over the
+    validation split."""
     eval_at_start: bool = False
-    """Evaluate before the first step too."""
+    """Also evaluate before the first step."""
     sample_every: Natural = 5
-    """Write a sample at every so-manyth evaluation and at the last; 0 for none."""
+    """Generate a sample at every Nth evaluation and at the last one. 0 generates none."""
     sample_prompt: str = "Once upon a time"
-    """What the samples continue."""
+    """The prompt that the samples continue."""
     checkpoint_every: Count | Literal["epoch"] | Time = "10m"
-    """Steps, `epoch`, or a time such as `10m`."""
+    """How often to save a checkpoint: a number of steps, `epoch`, or a time such as `10m`."""
     keep_checkpoints: Count = 2
-    """How many of the newest checkpoints stay. The best one and the last before a `wsd` decay stay too."""
+    """Keep the newest N checkpoints. The best one, and the last one before a `wsd` decay, are kept as well."""
     init_from: Name | None = None
-    """Start from these weights, with their architecture and tokenizer: a model or run folder, or a hub name."""
+    """Start from the weights, architecture and tokenizer of this model folder, run folder or hub name."""
     resume_from: Name | None = None
-    """Branch off this checkpoint (or a run's) with its optimizer and place in the data, under a new schedule."""
+    """Branch off this checkpoint or run folder under a new schedule, keeping its optimizer state and its position in
+    the data."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if len(given := [f"train.{key}" for key in LENGTHS if getattr(self, key)]) > 1:
-            raise ValueError(f"{' and '.join(given)} each set the run's length. Give only one.")
+        lengths = [f"train.{key}" for key in LENGTHS if getattr(self, key)]
+        if len(lengths) > 1:
+            raise ValueError(f"{' and '.join(lengths)} each set the run's length. Give only one.")
         if self.init_from and self.resume_from:
             raise ValueError("train.init_from and train.resume_from each say where to start. Give only one.")
         return self
 
-    def step_count(self, rows_per_epoch: int, tokens_per_row: float) -> int:
+    def step_count(self, sequences_per_epoch: int, tokens_per_sequence: float) -> int:
+        """Return the run's length in steps, whichever unit it was given in."""
         if self.steps:
             return self.steps
-        rows = self.tokens / tokens_per_row if self.tokens else (self.epochs or 1) * rows_per_epoch
-        return max(1, math.ceil(round(rows / self.batch_size, 9)))
+        if self.tokens:
+            sequences = self.tokens / tokens_per_sequence
+        else:
+            epochs = self.epochs or 1
+            sequences = epochs * sequences_per_epoch
+        # Rounding first keeps a floating-point error, as in 10.000000000000002, from adding a step.
+        steps = round(sequences / self.batch_size, 9)
+        return max(1, math.ceil(steps))
 
 
 class OptimSettings(Section):
+    """The optimizer and the learning-rate schedule."""
+
     name: Literal["adamw", "adamw8bit", "muon", "sgd"] = "adamw"
-    """`muon` trains the hidden matrices with Muon and the rest with AdamW. `adamw8bit` needs the extra `8bit`."""
+    """The optimizer. `muon` trains the hidden matrices with Muon and the rest with AdamW. `adamw8bit` needs the extra
+    `8bit`."""
     lr: Positive = 1e-3
-    """The peak learning rate. Every parameter group's rate is a multiple of it; `raylm plan` prints them."""
+    """The peak learning rate. Each parameter group trains at a multiple of it, which `raylm plan` prints."""
     embedding_lr_scale: Positive = 1.0
-    """The multiple for embedding tables that are not the output matrix too."""
+    """The learning-rate multiplier for embeddings that are not tied to the output matrix."""
     muon_lr_scale: Positive = 5.0
-    """The multiple for the matrices that Muon trains."""
+    """The learning-rate multiplier for the matrices that Muon trains."""
     weight_decay: NonNegative = 0.1
-    """Decoupled, but for `sgd`. Each family's page says what it applies to."""
+    """The weight decay, which is decoupled except in `sgd`. Each family's page says which parameters it applies to."""
     betas: Annotated[tuple[Fraction, Fraction], Bracketed] = (0.9, 0.95)
-    """AdamW's decay rates."""
+    """AdamW's decay rates for the first and second moments."""
     eps: Positive = 1e-8
-    """AdamW's ε."""
+    """The ε in the denominator of AdamW's update."""
     momentum: Fraction = 0.9
-    """For `sgd` and `muon`."""
+    """The momentum of `sgd` and `muon`."""
     schedule: Literal["cosine", "linear", "constant", "wsd", "one-cycle", "one-cycle-linear"] = "cosine"
-    """The rate's course; see [training](training.md#schedules)."""
+    """The learning-rate schedule; see [training](training.md#schedules)."""
     warmup: NonNegative = 0.05
-    """Steps of warm-up, or below 1 their share of the run."""
+    """The length of the warm-up in steps. A value below 1 is a fraction of the run."""
     warmup_from_zero: bool = False
-    """Let the first step's rate be 0, rather than one step up the warm-up."""
+    """Give the first step a learning rate of 0, instead of starting one step into the warm-up."""
     decay: Share = 0.2
-    """The share of the run over which `wsd` decays."""
+    """The fraction of the run over which `wsd` decays the learning rate."""
     final_lr_scale: Share = 0.1
-    """The rate at the end, as a multiple of the peak."""
+    """The learning rate at the end of the run, as a fraction of the peak."""
     clip: NonNegative = 1.0
-    """The largest gradient norm; 0 for no clipping."""
+    """Clip the gradient to this norm. 0 turns clipping off."""
 
 
-def _from_environment(variable: str) -> Any:
+def _default_from_environment(variable: str) -> Any:
+    """Return a field whose default is the environment variable's value, or "auto" if that is unset."""
     return Field(default_factory=lambda: os.environ.get(variable) or "auto", validate_default=True)
 
 
+WorkerCount = Annotated[Literal["auto"] | Natural | tuple[Count, Count], Bracketed]
+
+
 class ClusterSettings(Section):
-    workers: Annotated[Literal["auto"] | Natural | tuple[Count, Count], Bracketed] = _from_environment("RAYLM_WORKERS")
-    """A number; `[min, max]`; 0 to train in this process without Ray; or `auto`: one per GPU, else one."""
-    device: Literal["auto", "cpu", "cuda"] = _from_environment("RAYLM_DEVICE")
-    """`auto` is `cuda` where the cluster has GPUs or can start some."""
+    """The workers and the Ray cluster that they run on."""
+
+    workers: WorkerCount = _default_from_environment("RAYLM_WORKERS")
+    """The number of workers, or an elastic range `[min, max]`. 0 trains in this process, without Ray. `auto` is one
+    worker for each GPU, or one worker if there is no GPU."""
+    device: Literal["auto", "cpu", "cuda"] = _default_from_environment("RAYLM_DEVICE")
+    """The device to train on. `auto` is `cuda` if the cluster has GPUs or can start nodes that have them."""
     gpus_per_worker: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Below 1, several one-worker trials of a sweep share a GPU."""
+    """The fraction of a GPU that each worker reserves. Below 1, several one-worker trials of a sweep share a GPU."""
     threads: Count | None = None
-    """CPU threads of each worker. By default the cores are shared out."""
+    """The number of CPU threads for each worker. By default the cores are divided among the workers."""
     address: Name | None = None
-    """A Ray cluster to join. By default the job's own, or else a private one on this machine."""
+    """The address of a Ray cluster to join. By default a Ray job uses its own cluster, and any other command starts a
+    private one on this machine."""
     autoscales: bool = False
-    """Wait for nodes that are not there yet. Needed under KubeRay; the autoscaler of `ray up` is found by itself."""
+    """Wait for nodes that have not started yet. Set this under KubeRay; the autoscaler of `ray up` is detected."""
     max_failures: Natural = 3
-    """Restarts in a row that may fail to reach a new checkpoint."""
+    """The number of consecutive restarts that may fail without reaching a new checkpoint."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -257,27 +307,33 @@ class ClusterSettings(Section):
 
 
 class RunSettings(Section):
+    """Where a run is stored."""
+
     dir: Name | None = None
-    """The run folder, local or a URI. By default `runs/<recipe>-<hash>` under `RAYLM_STORAGE`."""
+    """The run folder, as a local path or a URI. The default is `runs/<recipe>-<hash>` under `RAYLM_STORAGE`."""
 
 
 class WandbSettings(Section):
+    """Logging to Weights & Biases."""
+
     project: Name | None = None
-    """The Weights & Biases project. Nothing is sent without it."""
+    """The Weights & Biases project. Nothing is sent unless this is set."""
     name: Name | None = None
-    """The run's name there. By default the run folder's."""
+    """The run's name in the project. The default is the name of the run folder."""
     entity: Name | None = None
     """The team or user that owns the project."""
     group: Name | None = None
-    """The run's group. A sweep puts its trials in one."""
+    """The run's group in the project. A sweep puts all its trials in one group."""
+
+
+# The settings of any family. `SerializeAsAny` dumps the subclass's fields, and not only those of `ModelSettings`.
+AnyModelSettings = Annotated[SerializeAsAny[ModelSettings], BeforeValidator(parse_model_settings)]
 
 
 class Config(Section):
-    """All settings of a run. `raylm.recipe` builds one from a recipe and overrides."""
+    """All the settings of a run. `raylm.settings.recipe.load` builds one from a recipe and overrides."""
 
-    model: Annotated[SerializeAsAny[ModelSettings], BeforeValidator(parse_model_settings)] = Field(
-        default_factory=GPTSettings
-    )
+    model: AnyModelSettings = Field(default_factory=GPTSettings)
     data: DataSettings = Field(default_factory=DataSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
     optim: OptimSettings = Field(default_factory=OptimSettings)
@@ -287,19 +343,24 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self.model.check_row_length(self.data.seq_len)
+        self.model.check_seq_len(self.data.seq_len)
         return self
 
     def to_yaml(self) -> str:
-        """A recipe for the same run in any folder."""
-        return yaml.safe_dump(self.model_dump(mode="json", exclude={"run"}), sort_keys=False, allow_unicode=True)
+        """Return these settings as a recipe. It leaves out `run.dir`, so that it can be run in any folder."""
+        values = self.model_dump(mode="json", exclude={"run"})
+        return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
     def result_shaping(self) -> dict[str, Any]:
-        """The settings that, with the prepared data, decide the result. A resume must keep them."""
-        shaping: Any = {
+        """Return the settings that decide a run's result, by dotted key. A resumed run must not change them.
+
+        The settings that decide the prepared data are left out, because the data set itself is compared.
+        """
+        # In pydantic's notation for `include`, True selects a whole section and "__all__" every item of a dict.
+        included: Any = {
             "model": True,
             "optim": True,
             "data": {"seq_len": True, "stride": True, "seed": True, "mixture": {"__all__": {"weight"}}},
             "train": {*LENGTHS, "batch_size", "seed", "precision", "eval_rows", "init_from", "resume_from"},
         }
-        return flatten(self.model_dump(mode="json", include=shaping))
+        return flatten(self.model_dump(mode="json", include=included))

@@ -1,4 +1,4 @@
-"""The settings of generation."""
+"""The settings of text generation."""
 
 from typing import Annotated, Literal
 
@@ -8,34 +8,34 @@ from raylm.settings.section import Count, Natural, NonNegative, Positive, Sectio
 
 
 class Sampling(Section):
-    """How to generate. Each family has its own defaults."""
+    """How to sample tokens. A family may have other defaults than these."""
 
     max_tokens: Count = 100
-    """New tokens at most."""
+    """The maximum number of tokens to generate."""
     temperature: NonNegative = 1.0
-    """0 always takes the likeliest token."""
+    """The softmax temperature. 0 is greedy decoding, which always takes the most likely token."""
     top_k: Natural = 0
-    """Draw from this many likeliest tokens; 0 for all."""
+    """Sample from only the K most likely tokens. 0 samples from all."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Draw from the fewest likeliest tokens whose mass exceeds this."""
+    """Sample from the smallest set of most likely tokens whose total probability exceeds this (nucleus sampling)."""
     repetition_penalty: Positive = 1.0
-    """Above 1, makes tokens that have occurred less likely."""
+    """A value above 1 makes tokens that have already occurred less likely."""
     stop_at_end: bool = True
-    """Stop at the end of a document, rather than begin another."""
+    """Stop at the end of a document, instead of starting another."""
     seed: Natural = 42
-    """Fixes the draws."""
+    """The random seed for sampling."""
 
 
 class Filling(Sampling):
-    """The further choices of a model that fills in masks."""
+    """The additional settings of a model that generates by filling in masks."""
 
     gap: Count = 3
-    """Tokens to fill in between the prompt and the suffix."""
+    """The number of tokens to fill in between the prompt and the suffix."""
     block: Count = 16
-    """Masks appended at a time when continuing."""
+    """The number of masks that are appended at a time to continue a prompt."""
     passes: Count = 16
-    """Passes through the model at most, for a gap or a block."""
+    """The maximum number of forward passes for filling one gap or block."""
     policy: Literal["confidence", "left_to_right", "adaptive"] = "confidence"
-    """Which proposals a pass fixes."""
+    """How each pass chooses the positions to unmask."""
     threshold: Share = 0.85
-    """`adaptive` fixes every proposal at least this likely."""
+    """The `adaptive` policy unmasks every position whose proposed token has at least this probability."""

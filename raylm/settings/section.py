@@ -1,4 +1,4 @@
-"""What all settings share: strict checking, and errors that name the key and the remedy."""
+"""The base class and value types of all settings, and error messages that name the key and the remedy."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -7,12 +7,13 @@ from typing import Annotated, Any, Self
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
 from raylm.errors import UserError
 
 
-def _whole(value: Any) -> Any:
-    """Let 1e9 stand for a whole number, and keep YAML's `yes` from standing for 1."""
+def _parse_whole_number(value: Any) -> Any:
+    """Accept `1e9` as a whole number. Refuse booleans, or YAML's `yes` would count as 1."""
     if isinstance(value, bool):
         raise ValueError("should be a whole number")
     if isinstance(value, str) and "e" in value.lower():
@@ -21,38 +22,48 @@ def _whole(value: Any) -> Any:
     return value
 
 
-def bracketed(value: Any) -> Any:
-    """Read `[a, b]` and `{a: b}` from the command line. What they hold stays text until its own type is known."""
+def parse_brackets(value: Any) -> Any:
+    """Parse `[a, b]` and `{a: b}` from the command line. The items stay text, for their own types to convert."""
     if isinstance(value, str) and value.startswith(("[", "{")):
         with suppress(yaml.YAMLError):
             return yaml.load(value, yaml.BaseLoader)
     return value
 
 
-Bracketed = BeforeValidator(bracketed)
-Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
-Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
+Bracketed = BeforeValidator(parse_brackets)  # Add this to a field that takes a list or a mapping.
+Count = Annotated[int, Field(gt=0), BeforeValidator(_parse_whole_number)]
+Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_parse_whole_number)]  # It fits an int64.
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]  # A fraction that may be 1.
+Fraction = Annotated[float, Field(ge=0, lt=1)]  # A fraction that must stay below 1.
 Name = Annotated[str, Field(min_length=1)]
 
 
+def _closest(word: str, known: Iterable[str]) -> str | None:
+    matches = difflib.get_close_matches(word, list(known), n=1)
+    return matches[0] if matches else None
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return a sentence that suggests the known word closest to a misspelled one, or else lists them all."""
     known = list(known)
-    close = difflib.get_close_matches(word, known, n=1)
-    return f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(known)}."
+    closest = _closest(word, known)
+    return f"Did you mean {closest}?" if closest else f"Choose from {', '.join(known)}."
 
 
 class UnknownKey(ValueError):
+    """Unlike pydantic's own error for an extra key, this one carries the known keys, so that one can be suggested."""
+
     def __init__(self, key: str, known: Iterable[str]) -> None:
-        self.key, self.known = key, list(known)
+        self.key = key
+        self.known = list(known)
 
 
 class Section(BaseModel):
-    """A group of settings. The string under each field is its entry in docs/settings.md."""
+    """An immutable group of settings. The string under each field is its entry in docs/settings.md."""
 
+    # `defer_build` builds a class's validator on first use, which keeps the command line's start quick.
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
@@ -66,7 +77,7 @@ class Section(BaseModel):
 
     @classmethod
     def checked(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
-        """Like the constructor, but a mistake is a `UserError`."""
+        """Validate `values`, and raise a `UserError` for the first mistake. `prefix` is this section's dotted key."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -74,36 +85,55 @@ class Section(BaseModel):
 
 
 def _explain(error: ValidationError, values: Mapping[str, Any], prefix: str) -> str:
-    def key_of(problem: Any) -> str:
-        """Pydantic's location, less the names that it gives to the members of a union."""
-        names, node = [prefix] if prefix else [], values
-        for name in problem["loc"]:
-            if isinstance(node, Mapping) and (name in node or problem["type"] == "missing"):
-                names.append(str(name))
-                node = node.get(name, {})
-        return ".".join(names)
+    """Turn the first of pydantic's errors into a message for the user."""
+    problems = error.errors()
+    first = problems[0]
+    key = _dotted_key(first, values, prefix)
+    cause = first.get("ctx", {}).get("error")
 
-    first = error.errors()[0]
-    key, cause = key_of(first), first.get("ctx", {}).get("error")
     if isinstance(cause, UnknownKey):
-        lead = f"{key}." if key else ""
-        close = difflib.get_close_matches(cause.key, cause.known, n=1)
-        hint = f"Did you mean {lead}{close[0]}?" if close else f"The keys here are {', '.join(cause.known)}."
-        return f"Unknown setting {lead}{cause.key}. {hint}"
+        return _explain_unknown_key(cause, section_key=key)
     if first["type"] == "missing":
         return f"The setting {key} is missing. Add it."
-    if cause is not None and isinstance(first["input"], Mapping):  # A rule between keys, which names them itself.
+    if cause is not None and isinstance(first["input"], Mapping):
+        # A check across several keys of a section failed. Its message names the keys itself.
         return str(cause)
-    wanted = dict.fromkeys(
-        problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
-        for problem in error.errors()
-        if key_of(problem) == key
-    )
-    return f"{key}={first['input']} is not valid: it {', or '.join(wanted)}."
+
+    # A key with a union type has one error for each member of the union.
+    requirements = [_requirement(problem) for problem in problems if _dotted_key(problem, values, prefix) == key]
+    distinct_requirements = dict.fromkeys(requirements)
+    return f"{key}={first['input']} is not valid: it {', or '.join(distinct_requirements)}."
+
+
+def _explain_unknown_key(error: UnknownKey, section_key: str) -> str:
+    prefix = f"{section_key}." if section_key else ""
+    closest = _closest(error.key, error.known)
+    hint = f"Did you mean {prefix}{closest}?" if closest else f"The keys here are {', '.join(error.known)}."
+    return f"Unknown setting {prefix}{error.key}. {hint}"
+
+
+def _dotted_key(problem: ErrorDetails, values: Mapping[str, Any], prefix: str) -> str:
+    """Return the key that an error is about.
+
+    Pydantic's location also names the members of a union, so this keeps only the parts that are keys of `values`.
+    """
+    parts = [prefix] if prefix else []
+    node: Any = values
+    for part in problem["loc"]:
+        if isinstance(node, Mapping) and (part in node or problem["type"] == "missing"):
+            parts.append(str(part))
+            node = node.get(part, {})
+    return ".".join(parts)
+
+
+def _requirement(problem: ErrorDetails) -> str:
+    """Shorten "Input should be a valid integer, unable to parse..." to "should be a valid integer"."""
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return message.split(", unable to")[0]
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """{"a": {"b": 1}} as {"a.b": 1}."""
+    """Turn {"a": {"b": 1}} into {"a.b": 1}. An empty mapping stays a value."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping) and value:
@@ -114,7 +144,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `flatten`. Later keys win."""
+    """Turn {"a.b": 1} into {"a": {"b": 1}}. Where two keys conflict, the later one wins."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         *parents, leaf = key.split(".")
@@ -123,5 +153,6 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
             if not isinstance(node.get(name), dict):
                 node[name] = {}
             node = node[name]
+        # A mapping is copied, because a later key may write into it.
         node[leaf] = dict(value) if isinstance(value, Mapping) else value
     return tree

@@ -14,7 +14,7 @@ from pydantic import Field
 from raylm.errors import UserError
 from raylm.settings import recipe as recipes
 from raylm.settings.config import Config, Time
-from raylm.settings.section import Count, Name, Natural, Section, bracketed, flatten, nest
+from raylm.settings.section import Count, Name, Natural, Section, flatten, nest, parse_brackets
 
 KINDS = ("grid", "choice", "uniform", "log_uniform", "integer")
 _NOT_SEARCHABLE = ("cluster.", "run.", "wandb.", "train.eval_rows", "model.family")
@@ -177,7 +177,7 @@ def _dimensions(tree: Any, prefix: str = "") -> dict[str, Any]:
     """Searched keys may be dotted or nested, and a bare list is a grid."""
     found: dict[str, Any] = {}
     for key, value in tree.items() if isinstance(tree, Mapping) else ():
-        value = bracketed(value)
+        value = parse_brackets(value)
         if isinstance(value, Mapping) and "." not in f"{prefix}{key}":
             found |= _dimensions(value, f"{key}.")
         elif isinstance(value, Mapping):
