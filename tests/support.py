@@ -306,11 +306,12 @@ def documents(dataset, split="train"):
 @contextmanager
 def small_units(size, block=None):
     """Work units, read blocks and pieces of so few bytes that a small file has many."""
-    from raylm.data.read import decoding, documents, units
+    from raylm.data.read import decoding, units
+    from raylm.data.read.formats import text
 
     with (
         patch.object(units, "UNIT_BYTES", size),
-        patch.object(decoding, "BLOCK", block or decoding.BLOCK),
-        patch.object(documents, "PIECE", block or documents.PIECE),
+        patch.object(decoding, "BLOCK_BYTES", block or decoding.BLOCK_BYTES),
+        patch.object(text, "PIECE_CHARACTERS", block or text.PIECE_CHARACTERS),
     ):
         yield

@@ -240,7 +240,7 @@ def test_a_bad_record_stops_the_job_or_is_counted(name, content, expected, unit_
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
 def test_what_cannot_be_skipped(name, content, expected, monkeypatch):
-    monkeypatch.setattr(records, "MOST_CHARACTERS", 1000)
+    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 1000)
     with small_units(10_000, block=100):
         assert expected in refusal(name, content, bad_records="skip")
 

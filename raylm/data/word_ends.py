@@ -2,16 +2,28 @@
 
 import re
 
-# A word ends before a space or line end that follows a visible character. GPT-2's pre-tokenizer cuts there too: none
-# of its pieces runs from a visible character into white space, and none looks back.
+# A word ends before a space or newline that follows a visible character. GPT-2's pre-tokenizer cuts there too: none of
+# its pieces runs from a visible character into white space, and none depends on the text before it.
 WORD_END = re.compile(r"(?<=\S)[ \n]")
-# The same in UTF-8, for the visible characters of ASCII, of most alphabets and of Chinese with its full stop.
-WORD_END_BYTES = rb"(?:[!-~]|[\xc3-\xdf][\x80-\xbf]|[\xe4-\xed][\x80-\xbf]{2}|\xe3\x80\x82)(?=[ \n]|\r\n)"
+
+# The same rule for UTF-8 bytes. It may miss a word end, but it must not find a false one, so it lists only ranges
+# that hold no white space.
+WORD_END_BYTES = re.compile(
+    rb"(?:[!-~]"  # Visible ASCII.
+    rb"|[\xc3-\xdf][\x80-\xbf]"  # U+00C0 to U+07FF: most alphabets.
+    rb"|[\xe4-\xed][\x80-\xbf]{2}"  # U+4000 to U+D7FF: Chinese characters and Hangul.
+    rb"|\xe3\x80\x82)"  # The Chinese full stop.
+    rb"(?=[ \n]|\r\n)"
+)
+
+TAIL_CHARACTERS = 1000  # Nearly every text has a word end this close to its end, so the tail is searched first.
 
 
 def last_word_end(text: str) -> int:
-    """Where the last of the word ends near the end of `text` is, or 0."""
-    for reach in (1000, len(text)):
-        if ends := [match.start() for match in WORD_END.finditer(text, max(0, len(text) - reach))]:
+    """The index of the last word end in `text`, or 0 if it has none."""
+    tail_start = max(0, len(text) - TAIL_CHARACTERS)
+    for start in (tail_start, 0):
+        ends = [match.start() for match in WORD_END.finditer(text, start)]
+        if ends:
             return ends[-1]
     return 0

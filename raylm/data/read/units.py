@@ -1,120 +1,67 @@
-"""Cutting the input into work units. They depend on the input alone, so the shards do too."""
+"""Cutting the input files into work units, each of which one task reads.
 
-import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+The units depend only on the input, never on the number of workers, so the shards made from them do too.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from raylm.data.read.decoding import byte_blocks, encoding_of
-from raylm.data.read.files import File
-from raylm.data.word_ends import WORD_END_BYTES
+from raylm.data.read import byte_ranges
+from raylm.data.read.formats import FORMATS
+from raylm.data.read.inputs import File, Reading, Span
 
 UNIT_BYTES = 16 << 20
-MOST_UNITS = 4096  # Units grow with the corpus beyond this, since each worker maps every shard.
-FILES_IN_A_UNIT = 500  # Opening a file takes time too, above all in an object store.
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How files become documents."""
-
-    field: str = "text"
-    encoding: str | None = None
-    separator: str | None = None
-    skip_bad: bool = False
-    id_limit: int | None = None  # Documents are lists of ids below this, not text.
-    in_pieces: bool = False  # A long text may be cut at word ends without changing its tokens.
-
-
-@dataclass(frozen=True)
-class Span:
-    """A whole file, or those of its records that start in a range of bytes (of row groups, for Parquet)."""
-
-    file: File
-    start: int = 0
-    end: int | None = None
+MAX_UNITS = 4096  # Beyond this the units grow instead, because every training worker memory-maps every shard.
+MAX_FILES_PER_UNIT = 500  # For a unit of `UNIT_BYTES`. Opening a file takes time too, above all in an object store.
 
 
 @dataclass(frozen=True)
 class Unit:
+    """A part of one large file, or several whole files."""
+
     name: str
-    source: str
-    split: str  # Where the user put these files. Documents given for "train" may still be held out.
+    source: str  # The name of its source in `data.mixture`, or "" without a mixture.
+    split: str  # The split that the user gave these files for. Documents given for "train" may still be held out.
     reading: Reading
     spans: tuple[Span, ...]
     size: int  # Bytes on disk, roughly.
 
 
 def unit_bytes(total: int) -> int:
-    return max(UNIT_BYTES, total // MOST_UNITS)
+    """The size of a unit for a corpus of `total` bytes."""
+    return max(UNIT_BYTES, total // MAX_UNITS)
 
 
 def cut(files: Sequence[File], reading: Reading, size: int) -> Iterator[tuple[tuple[Span, ...], int]]:
-    """Spans in the input's order, in groups of about `size` bytes."""
+    """The spans and the bytes of each unit, in the order of `files`. A unit has about `size` bytes."""
+    max_files = MAX_FILES_PER_UNIT * size / UNIT_BYTES
     bundle: list[Span] = []
-    filled = 0
+    bundle_bytes = 0
     for file in files:
-        if bundle and (filled + file.size > size or len(bundle) * UNIT_BYTES >= FILES_IN_A_UNIT * size):
-            yield tuple(bundle), filled
-            bundle, filled = [], 0
-        if file.size > size and len(spans := _spans(file, reading, size)) > 1:
-            yield from (((span,), file.size // len(spans)) for span in spans)
+        is_full = bundle_bytes + file.size > size or len(bundle) >= max_files
+        if bundle and is_full:
+            yield tuple(bundle), bundle_bytes
+            bundle = []
+            bundle_bytes = 0
+
+        spans = _split(file, reading, size)
+        if len(spans) > 1:
+            for span in spans:
+                yield (span,), file.size // len(spans)
         else:
             bundle.append(Span(file))
-            filled += file.size
+            bundle_bytes += file.size
     if bundle:
-        yield tuple(bundle), filled
+        yield tuple(bundle), bundle_bytes
 
 
-def _spans(file: File, reading: Reading, size: int) -> list[Span]:
-    if file.compression:
+def _split(file: File, reading: Reading, size: int) -> list[Span]:
+    """Split a large file, if its format allows that. A compressed file can be read only from its start."""
+    if file.size <= size or file.compression:
         return [Span(file)]
-    if file.format == "parquet":
-        # A damaged file is left to its reader, who explains.
-        with suppress(pa.ArrowException, OSError), file.place.open() as stream:
-            groups = pq.ParquetFile(stream).num_row_groups
-            step = max(1, groups * size // file.size)
-            return [Span(file, start, min(start + step, groups)) for start in range(0, groups, step)]
-    elif _boundary(file, reading) and encoding_of(file, next(byte_blocks(file)), reading.encoding)[0] == "utf-8":
-        count = -(-file.size // size)
-        return [Span(file, file.size * part // count, file.size * (part + 1) // count) for part in range(count)]
+    file_format = FORMATS[file.format]
+    if file_format.split:
+        return file_format.split(file, size)
+    if file_format.record_end(reading):
+        return byte_ranges.split(file, reading.encoding, size)
     return [Span(file)]
-
-
-def _boundary(file: File, reading: Reading) -> re.Pattern[bytes] | None:
-    """What ends a record, if it can be recognised from anywhere in the file."""
-    separator = reading.separator
-    if file.format == "jsonl" or (file.format == "text" and separator == "line"):
-        return re.compile(rb"\n")
-    if file.format != "text":
-        return None
-    if separator is None:
-        return re.compile(WORD_END_BYTES) if reading.in_pieces else None
-    if separator == "blank-line":
-        return re.compile(rb"\n[ \t\r]{0,100}\n")
-    # Where "---" ends in "-----" depends on where the search began.
-    overlaps = any(separator.startswith(separator[shift:]) for shift in range(1, len(separator)))
-    return None if overlaps or set(separator) & set("\r\n") else re.compile(re.escape(separator.encode()))
-
-
-def byte_range(span: Span, reading: Reading) -> tuple[int, int | None]:
-    """The span moved forward to boundaries. Neighbours find the same one, so each byte belongs to one span."""
-    if span.end is None or not (boundary := _boundary(span.file, reading)):
-        return 0, None
-    overlap = 128 + len(boundary.pattern)
-    start = _search(span.file, span.start, boundary.search, overlap) if span.start else 0
-    return start, _search(span.file, span.end, boundary.search, overlap)
-
-
-def _search(file: File, offset: int, search: Callable[[bytes], re.Match[bytes] | None], overlap: int) -> int:
-    window = b""
-    for block in byte_blocks(file, offset):
-        kept = window[-overlap:]  # A match may straddle two blocks.
-        offset += len(window) - len(kept)
-        window = kept + block
-        if match := search(window):
-            return offset + match.end()
-    return file.size

@@ -1,0 +1,50 @@
+"""The file formats. Each has a module here and an entry in `FORMATS`, which is the only place that lists them."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from raylm.data.read.formats import arrow, csv_tsv, json_array, json_lines, parquet, text
+from raylm.data.read.inputs import File, Reading, Span, split_endings
+from raylm.data.read.records import Record
+
+
+def _no_record_end(reading: Reading) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Format:
+    """How to read one kind of file. Only `endings` and `read` are required."""
+
+    endings: tuple[str, ...]
+    """In lower case, and without the ending of a compression."""
+    read: Callable[[Span, Reading, Counter[str]], Iterator[Record]]
+    """Yields a span's records, and counts in the Counter whatever it passes over or changes."""
+    numbered_by: Literal["line", "row"] = "line"
+    """What the number of a record means in a message."""
+    record_end: Callable[[Reading], re.Pattern[bytes] | None] = _no_record_end
+    """Gives a pattern that finds the end of a record from any byte. A large file is then read in parallel ranges."""
+    split: Callable[[File, int], list[Span]] | None = None
+    """For a format with parts of its own: splits a large file into spans of about the given number of bytes."""
+
+
+FORMATS = {
+    "text": Format((".txt", ".text", ".md", ".markdown", ".rst"), text.read, record_end=text.record_end),
+    "jsonl": Format((".jsonl", ".ndjson", ".jsonlines"), json_lines.read, record_end=json_lines.record_end),
+    "json": Format((".json",), json_array.read),
+    "csv": Format((".csv",), csv_tsv.read_csv),
+    "tsv": Format((".tsv",), csv_tsv.read_tsv),
+    "parquet": Format((".parquet", ".pq"), parquet.read, numbered_by="row", split=parquet.split),
+    "arrow": Format((".arrow", ".feather", ".ipc"), arrow.read, numbered_by="row"),
+}
+
+FORMAT_BY_ENDING = {ending: name for name, file_format in FORMATS.items() for ending in file_format.endings}
+
+
+def format_of(file_name: str) -> str:
+    """The key in `FORMATS` for a file. A file with an unknown ending is read as text."""
+    ending, _ = split_endings(file_name)
+    return FORMAT_BY_ENDING.get(ending, "text")

@@ -1,0 +1,50 @@
+"""What the Parquet and Arrow readers share: opening the file, choosing the column and reading record batches."""
+
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+import pyarrow as pa
+
+from raylm.data.read.decoding import open_decompressed
+from raylm.data.read.fields import field_value, find_name, missing_field_message
+from raylm.data.read.inputs import File
+from raylm.data.read.records import Record
+from raylm.errors import UserError
+
+BATCH_ROWS = 1024  # At most this many rows are held as Python objects at once.
+
+
+@contextmanager
+def open_table(file: File) -> Iterator[BinaryIO]:
+    """Open a file for pyarrow. Damage that is found inside the `with` block becomes a message that names the file."""
+    with open_decompressed(file) as stream:
+        if file.compression:
+            stream = io.BytesIO(stream.read())  # pyarrow needs to seek.
+        try:
+            yield stream
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise UserError(f"{file.place} is not a whole {file.format} file ({error}). Fetch it again.") from None
+
+
+def find_column(file: File, schema: pa.Schema, field: str) -> str:
+    """The column that holds `field`. For "meta.body", that may be the struct column "meta"."""
+    outer_field = field.partition(".")[0]
+    column = find_name(schema.names, field) or find_name(schema.names, outer_field)
+    if column is None:
+        raise UserError(f"{file.place}: {missing_field_message(field, schema.names)}.")
+    return column
+
+
+def read_batches(file: File, batches: Iterable[pa.RecordBatch], field: str, rows_before: int = 0) -> Iterator[Record]:
+    row = rows_before
+    for batch in batches:
+        column = find_column(file, batch.schema, field)
+        for start in range(0, len(batch), BATCH_ROWS):
+            for value in batch.column(column).slice(start, BATCH_ROWS).to_pylist():
+                row += 1
+                if value is None:  # A null struct is an empty document too, not one that lacks the field.
+                    yield row, None
+                else:
+                    yield row, field_value({column: value}, field)
