@@ -1,4 +1,8 @@
-"""Scoring held-out rows and writing samples. Neither changes anything that training depends on."""
+"""Scoring held-out sequences and writing samples. Neither changes any state that training depends on.
+
+Each rank scores its part of the sequences and returns sums. The sums are added over the ranks and divided once, so
+the result does not depend on the world size.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -8,18 +12,19 @@ import torch
 
 from raylm.data.dataset import Dataset
 from raylm.data.loader import BatchLoader
-from raylm.data.rows import Rows
 from raylm.data.tokenizer import Tokenizer
 from raylm.models.family import Family, Sums
 from raylm.training import hardware
 from raylm.training.distributed import ProcessGroup, add_sums
 
+# Samples written during training are short and slightly sharpened, so that they are quick to make and to read.
 SAMPLE_TOKENS = 40
 SAMPLE_TEMPERATURE = 0.9
 
 
 @contextmanager
 def inference(model: Family, precision: str) -> Iterator[None]:
+    """A block without dropout or gradients, in the training precision."""
     was_training = model.training
     model.eval()
     try:
@@ -31,65 +36,90 @@ def inference(model: Family, precision: str) -> Iterator[None]:
 
 def evaluate(
     model: Family,
-    feed: BatchLoader,
+    loader: BatchLoader,
     split: str,
     process_group: ProcessGroup,
     precision: str,
-    most_rows: int | None = None,
+    max_sequences: int | None = None,
 ) -> dict[str, float]:
-    """The family's metrics on a split, and for a mixture each source's loss. Empty if there is no such split."""
-    own = evaluate_on_this_rank(model, feed, split, process_group, precision, most_rows)
-    return metrics_from_sums(
-        model, feed.dataset, split, {source: process_group.all_reduce_sums(sums) for source, sums in own.items()}
-    )
+    """The family's metrics on a split, or nothing if the split does not exist. All ranks must call this."""
+    local_sums = evaluate_on_this_rank(model, loader, split, process_group, precision, max_sequences)
+    by_source = {source: process_group.all_reduce_sums(sums) for source, sums in local_sums.items()}
+    return metrics_from_sums(model, loader.dataset, split, by_source)
 
 
 def evaluate_on_this_rank(
     model: Family,
-    feed: BatchLoader,
+    loader: BatchLoader,
     split: str,
     process_group: ProcessGroup,
     precision: str,
-    most_rows: int | None = None,
+    max_sequences: int | None = None,
     track: Callable[[list[slice]], Iterable[slice]] = iter,
 ) -> dict[str, Sums]:
-    """This worker's share, by source. `track` may show the way through its micro-batches."""
-    train = feed.config.train
-    size = train.micro_batch_size or -(-train.batch_size // process_group.world_size)
-    counts = torch.from_numpy(feed.unigram_counts).to(process_group.device, torch.float64) + 1
-    unigram = (counts / counts.sum()).log()
+    """This rank's sums for each source of the data.
 
-    def sums_of(rows: Rows) -> Sums:
-        count = min(len(rows), most_rows or len(rows))
-        sums: Sums = {}
-        shares = process_group.split_batch(count, size)
-        for share in track(shares or [slice(0, 1)]):  # A worker without rows still needs sums of the right shape.
-            numbers = [index * len(rows) // count for index in range(share.start, share.stop)]
-            add_sums(sums, model.evaluate([rows[number] for number in numbers], numbers, unigram))
-        return sums if shares else {key: torch.zeros_like(value) for key, value in sums.items()}
+    With `max_sequences`, that many sequences of each source are scored, evenly spaced over the split. `track` may
+    wrap the list of micro-batches in a progress bar.
+    """
+    settings = loader.config.train
+    micro_batch_size = process_group.micro_batch_size(settings.batch_size, settings.micro_batch_size)
+    unigram = _unigram_log_probabilities(loader, process_group.device)
 
+    by_source = {}
     with inference(model, precision):
-        return {name: sums_of(rows) for name, rows in feed.held_out(split).items()}
+        for source, sequences in loader.held_out(split).items():
+            count = min(len(sequences), max_sequences or len(sequences))
+            micro_batches = process_group.split_batch(count, micro_batch_size)
+            sums: Sums = {}
+            # A rank without work scores one sequence anyway, to learn the keys and shapes that the all-reduce needs.
+            for part in track(micro_batches or [slice(0, 1)]):
+                indices = [number * len(sequences) // count for number in range(part.start, part.stop)]
+                add_sums(sums, model.evaluate([sequences[index] for index in indices], indices, unigram))
+            if not micro_batches:
+                sums = {key: torch.zeros_like(value) for key, value in sums.items()}
+            by_source[source] = sums
+    return by_source
+
+
+def _unigram_log_probabilities(loader: BatchLoader, device: torch.device) -> torch.Tensor:
+    """The baseline that ignores context: the training split's token frequencies, with add-one smoothing."""
+    counts = torch.from_numpy(loader.unigram_counts).to(device, torch.float64) + 1
+    return (counts / counts.sum()).log()
 
 
 def metrics_from_sums(model: Family, dataset: Dataset, split: str, by_source: dict[str, Sums]) -> dict[str, float]:
+    """Turn the sums of all ranks into metrics. A mixture also gets the loss of each source."""
     if not by_source:
         return {}
     total: Sums = {}
     for sums in by_source.values():
         add_sums(total, sums)
-    metrics, stored = model.evaluation_metrics(total), dataset.totals(split)
-    if model.is_causal and stored["bytes"]:
-        metrics["bits_per_byte"] = metrics["loss"] / math.log(2) * stored["tokens"] / stored["bytes"]
-    return metrics | {
-        f"{name}/loss": model.evaluation_metrics(sums)["loss"] for name, sums in by_source.items() if name
-    }
+    metrics = model.evaluation_metrics(total)
+
+    size = dataset.totals(split)
+    if model.is_causal and size["bytes"]:
+        metrics["bits_per_byte"] = bits_per_byte(metrics["loss"], size["tokens"], size["bytes"])
+    for source, sums in by_source.items():
+        if source:  # A corpus that is not a mixture is one source without a name.
+            metrics[f"{source}/loss"] = model.evaluation_metrics(sums)["loss"]
+    return metrics
+
+
+def bits_per_byte(loss: float, tokens: int, text_bytes: int) -> float:
+    """Convert a loss in nats per token to bits per byte of UTF-8 text.
+
+    The loss per token depends on the tokenizer, since longer tokens are harder to predict. Bits per byte do not, so
+    they compare models with different tokenizers. End-of-document tokens add to the loss but have no bytes.
+    """
+    return loss / math.log(2) * tokens / text_bytes
 
 
 def sample(model: Family, tokenizer: Tokenizer, prompt: str, precision: str) -> str:
-    """The prompt and its continuation. Words mean nothing to a model of ready ids, which starts from none."""
-    ids = tokenizer.encode_plainly(prompt).tolist() if tokenizer.vocabulary.is_text else []
-    ids = [id for id in ids if id != tokenizer.vocabulary.unknown_id]
+    """The prompt and its continuation. A model of pre-tokenized data cannot read text, so it gets no prompt."""
+    vocabulary = tokenizer.vocabulary
+    token_ids = tokenizer.encode_plainly(prompt).tolist() if vocabulary.is_text else []
+    token_ids = [token_id for token_id in token_ids if token_id != vocabulary.unknown_id]
     sampling = model.sampling.model_copy(update={"max_tokens": SAMPLE_TOKENS, "temperature": SAMPLE_TEMPERATURE})
     with inference(model, precision):
-        return tokenizer.decode(ids + model.generate(ids, sampling))
+        return tokenizer.decode(token_ids + model.generate(token_ids, sampling))

@@ -1,4 +1,7 @@
-"""What the loop tells whoever started it, and what it asks in return. It imports without torch."""
+"""The events that the loop emits, and the hooks through which its caller follows and stops it.
+
+Under Ray, events are pickled and sent to the driver, which shows them. So this module imports no torch.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,12 +12,14 @@ from raylm.storage import Place
 
 @dataclass(frozen=True)
 class Started:
+    """Training begins, or resumes after `step` steps."""
+
     step: int
     steps: int
     parameters: int
     flops_per_token: float
     tokens_per_step: float
-    epochs: dict[str, float]  # By source, at the end of the run.
+    epochs: dict[str, float]  # For each source of the data, at the end of the run.
     workers: int
     device: str
     precision: str
@@ -22,6 +27,8 @@ class Started:
 
 @dataclass(frozen=True)
 class Stepped:
+    """A step is done. It has no loss if its update was skipped."""
+
     step: int
     loss: float | None
     tokens_per_s: float
@@ -29,26 +36,36 @@ class Stepped:
 
 @dataclass(frozen=True)
 class Recorded:
-    record: dict[str, Any]  # As in metrics.jsonl.
+    """A record was added to metrics.jsonl."""
+
+    record: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Sampled:
-    record: dict[str, Any]  # As in samples.jsonl.
+    """A record was added to samples.jsonl."""
+
+    record: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Saved:
+    """The checkpoint of this step is complete."""
+
     step: int
 
 
 @dataclass(frozen=True)
 class WorkersPlaced:
-    group: str  # The cluster's name for what the workers hold.
+    """Ray has reserved the workers' resources, in the placement group with this id."""
+
+    group: str
 
 
 @dataclass(frozen=True)
 class Notice:
+    """A message for the user."""
+
     text: str
     is_warning: bool = False
 
@@ -59,6 +76,9 @@ Listener = Callable[[Event], None]
 
 @dataclass(frozen=True)
 class Hooks:
-    tell: Listener = lambda event: None  # Called by the leader only.
-    should_stop: Callable[[], bool] = lambda: False  # Asked by the leader after each step.
-    saved: Callable[[Place, int], None] = lambda place, step: None  # Called by all workers, for each checkpoint.
+    # Rank 0 calls this with each event.
+    tell: Listener = lambda event: None
+    # This is called after each step. If it returns True on rank 0, all ranks save and stop.
+    should_stop: Callable[[], bool] = lambda: False
+    # Every rank calls this after each checkpoint, with the checkpoint's folder and step.
+    saved: Callable[[Place, int], None] = lambda place, step: None

@@ -1,7 +1,8 @@
-"""What a device can do: its precisions and its peak speed."""
+"""The device that a process trains on: choosing it, its precisions, torch's settings for it, and its peak speed."""
 
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch
 from raylm.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "fp64": torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16}
-# The makers' dense 16-bit TFLOP/s, by the device's whole name: variants of one chip differ widely.
+MIXED_PRECISIONS = ("bf16", "fp16")
+
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The key is the device's full name, since variants of a chip differ.
 GPU_TFLOPS = {
     "NVIDIA H200": 989.0,
     "NVIDIA H100 80GB HBM3": 989.0,
@@ -23,51 +26,99 @@ GPU_TFLOPS = {
     "NVIDIA L4": 121.0,
     "Tesla T4": 65.0,
 }
+# Any other device's peak is measured on square matrices of this size, which are large enough to saturate it.
+PROBE_MATRIX_SIZE = {"cuda": 8192, "cpu": 768}
+PROBE_SECONDS = 0.3  # Long enough to outlast a warm-up or a moment on a busy core.
 
 
-def local_device(wanted: str) -> torch.device:
-    """The device for work in this process."""
-    if wanted == "cuda" and not torch.cuda.is_available():
+def local_device(requested: str) -> torch.device:
+    """The device for work in this process. `requested` is "cpu", "cuda" or "auto"."""
+    if requested != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    if requested == "cuda":
         raise UserError("cluster.device=cuda, but torch finds no GPU on this machine. Use cluster.device=cpu.")
-    return torch.device("cuda", 0) if wanted != "cpu" and torch.cuda.is_available() else torch.device("cpu")
-
-
-def precision_on(device: torch.device, wanted: str) -> str:
-    """The precision that is really used."""
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    if wanted == "bf16" and device.type == "cuda" and not has_bf16:
-        raise UserError(f"train.precision=bf16, but the {device_name(device)} lacks it. Use train.precision=fp16.")
-    return wanted if wanted != "auto" else "bf16" if has_bf16 else "fp32"
-
-
-def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    is_mixed = precision in ("bf16", "fp16")
-    return torch.autocast(device.type, DTYPES[precision] if is_mixed else None, enabled=is_mixed)
+    return torch.device("cpu")
 
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
+def precision_on(device: torch.device, requested: str) -> str:
+    """Resolve `train.precision` for a device."""
+    is_gpu = device.type == "cuda"
+    has_native_bf16 = is_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    if requested == "auto":
+        return "bf16" if has_native_bf16 else "fp32"
+    if requested == "bf16" and is_gpu and not has_native_bf16:
+        raise UserError(f"train.precision=bf16, but the {device_name(device)} lacks it. Use train.precision=fp16.")
+    return requested
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    if precision in MIXED_PRECISIONS:
+        return torch.autocast(device.type, DTYPES[precision])
+    return torch.autocast(device.type, enabled=False)
+
+
+def copy_to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a CPU tensor to the device. From pinned memory, the copy to a GPU does not block the host."""
+    if device.type == "cpu":
+        return tensor
+    return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    """The generator from which dropout draws on this device."""
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+@contextmanager
+def torch_settings(device: torch.device, threads: int | None) -> Iterator[None]:
+    """Set the thread count, and TF32 on a GPU, for the length of a block.
+
+    These and the random state are global to the process, which may be the user's notebook, so all are restored.
+    """
+    previous_threads = torch.get_num_threads()
+    previous_matmul_precision = torch.get_float32_matmul_precision()
+    is_gpu = device.type == "cuda"
+    torch.set_num_threads(threads or previous_threads)
+    if is_gpu:
+        torch.set_float32_matmul_precision("high")
+    try:
+        with torch.random.fork_rng([device] if is_gpu else []):
+            yield
+    finally:
+        torch.set_num_threads(previous_threads)
+        torch.set_float32_matmul_precision(previous_matmul_precision)
+
+
 def peak_flops(device: torch.device, precision: str) -> float:
-    """From the table for a known GPU; otherwise the fastest of repeated large products, with this worker's threads."""
-    if precision in ("bf16", "fp16") and device_name(device) in GPU_TFLOPS:
-        return GPU_TFLOPS[device_name(device)] * 1e12
-    return _measured_flops(device, precision, torch.get_num_threads())
+    """The device's peak FLOP/s, which is the denominator of MFU. On a CPU, it is the peak of this process's threads."""
+    name = device_name(device)
+    if precision in MIXED_PRECISIONS and name in GPU_TFLOPS:
+        return GPU_TFLOPS[name] * 1e12
+    return _measure_peak_flops(device, precision, torch.get_num_threads())
 
 
 @cache
-def _measured_flops(device: torch.device, precision: str, threads: int) -> float:
-    """`threads` only keys the cache: one process may train several runs, each with its own number."""
-    size = 8192 if device.type == "cuda" else 768
+def _measure_peak_flops(device: torch.device, precision: str, threads: int) -> float:
+    """Time a large matrix multiplication repeatedly, and take the fastest.
+
+    `threads` is only part of the cache key: one process may train several runs with different thread counts.
+    """
+    size = PROBE_MATRIX_SIZE[device.type]
     matrix = torch.rand(size, size, generator=torch.Generator()).to(device, DTYPES[precision])
-    result, times = torch.empty_like(matrix), list[float]()
-    while len(times) < 2 or sum(times) < 0.3:  # Long enough to outlast a warm-up or a moment on a busy core.
-        began = time.perf_counter()
-        torch.mm(matrix, matrix, out=result)[0, 0].item()  # The read waits for a GPU.
-        times.append(time.perf_counter() - began)
+    product = torch.empty_like(matrix)
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < PROBE_SECONDS:
+        start = time.perf_counter()
+        torch.mm(matrix, matrix, out=product)
+        product[0, 0].item()  # Reading an element waits until the GPU has finished.
+        times.append(time.perf_counter() - start)
     return 2 * size**3 / min(times)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    # Torch's CPU allocator raises a plain RuntimeError, which only its message identifies.
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

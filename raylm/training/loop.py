@@ -1,13 +1,12 @@
-"""The training loop. Every family, and every worker in or outside Ray, runs this one."""
+"""The training loop. Every family runs this one, on every rank, with or without Ray.
+
+Each pass through `TrainingLoop.run` trains one step, then logs, evaluates, samples and saves if any of those is due.
+The position in the data and all randomness are computed from the step number, so a checkpoint stores neither.
+"""
 
 import math
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any
-
-import torch
 
 from raylm.artifacts.job import Job
 from raylm.data.loader import BatchLoader
@@ -17,245 +16,207 @@ from raylm.storage import Place
 from raylm.training import evaluation, hardware, schedule
 from raylm.training.checkpointer import Checkpointer
 from raylm.training.distributed import ProcessGroup
-from raylm.training.events import Hooks, Notice, Started, Stepped
+from raylm.training.events import Hooks, Notice, Stepped
+from raylm.training.logger import RunLogger
+from raylm.training.metrics import TrainingMetrics
+from raylm.training.prefetch import load_batches
 from raylm.training.step import StepResult, TrainStep, Update
 from raylm.training.weights import load_into
 
 
 def train(job: Job, process_group: ProcessGroup, hooks: Hooks) -> bool:
-    """Train from the run's newest checkpoint until its end (True), or until asked to stop (False)."""
-    with _torch_set_up(job.config, process_group):
-        job.dataset.fetch()
-        return _Training(job, process_group, hooks).run()
+    """Train from the run's newest checkpoint. Return True at the run's end, and False if asked to stop before it."""
+    try:
+        with hardware.torch_settings(process_group.device, job.config.cluster.threads):
+            job.dataset.fetch()
+            return TrainingLoop(job, process_group, hooks).run()
+    except (RuntimeError, MemoryError) as error:
+        if hardware.is_out_of_memory(error):
+            raise _out_of_memory_error(job.config, process_group) from error
+        raise
 
 
-class _Training:
+class TrainingLoop:
     def __init__(self, job: Job, process_group: ProcessGroup, hooks: Hooks) -> None:
-        self.job, self.config, self.process_group, self.hooks = job, job.config, process_group, hooks
-        self.feed = BatchLoader(job.dataset, job.config)
-        self.steps = self.feed.steps
-        self.learner = TrainStep(job.blueprint.build(job.config.train.seed), job.config, process_group)
-        self.model = self.learner.model
-        self.archive = Checkpointer(job, self.learner, hooks)
-        self.progress = self.archive.restore()
-        self.flops_per_token = self.model.flops_per_token()
-        self.peak_flops = hardware.peak_flops(process_group.device, self.learner.precision) * process_group.world_size
-        self.logged = (self.progress.tokens, self.progress.train_seconds)
-        self.saved_at = time.monotonic()
+        self.job = job
+        self.config = job.config
+        self.process_group = process_group
+        self.hooks = hooks
+        self.loader = BatchLoader(job.dataset, job.config)
+        self.total_steps = self.loader.steps
+        self.model = job.blueprint.build(job.config.train.seed)
+        self.train_step = TrainStep(self.model, job.config, process_group)
+        self.logger = RunLogger(job.run, process_group, hooks.tell)
+        self.checkpointer = Checkpointer(job, self.train_step, self.logger)
+        self.progress = self.checkpointer.restore()
+        self.metrics = TrainingMetrics(self.train_step, self.loader, self.progress)
+        self.last_save_time = time.monotonic()
 
     def run(self) -> bool:
-        config, progress, archive = self.config, self.progress, self.archive
-        self._begin()
-        began = time.perf_counter()
-        for tokens, updates in self._batches():
-            lr_scale = schedule.lr_scale(config.optim, progress.step, self.steps)
-            result = self.learner.step(updates, progress.step, lr_scale)
-            stop, save_is_due = self.process_group.leaders_flags(self.hooks.should_stop(), self._clock_says_save())
-            seconds = time.perf_counter() - began
+        progress = self.progress
+        self._start()
+        remaining_steps = range(progress.step, self.total_steps)
+        step_start = time.perf_counter()
+        for tokens, updates in load_batches(self._load_batch, remaining_steps, self.process_group.device):
+            lr_scale = schedule.lr_scale(self.config.optim, progress.step, self.total_steps)
+            result = self.train_step.step(updates, progress.step, lr_scale)
+
+            # Rank 0 decides for all, since the ranks' clocks differ and a stop request reaches them at different times.
+            should_stop, save_timer_expired = self.process_group.broadcast_flags(
+                self.hooks.should_stop(), self._save_timer_expired()
+            )
+            seconds = time.perf_counter() - step_start
             progress.step += 1
             progress.tokens += tokens
             progress.train_seconds += seconds
-            step, is_last = progress.step, progress.step == self.steps
-            self._tell(result, tokens / seconds)
+            self._announce_step(result, tokens / seconds)
 
-            record: dict[str, Any] = {}
-            evaluates = is_last or _every(config.train.eval_every, step)
-            if evaluates or step == 1 or _every(config.train.log_every, step):
-                record = self._training_record(result, lr_scale)
-            if evaluates:
-                record |= self._validate()
-            if record:
-                archive.record({"step": step} | record)
-            if evaluates:
-                self._sample(record)
-
-            before_decay = step == schedule.decay_start(config.optim, self.steps)
-            if stop or is_last or before_decay or save_is_due or self._count_says_save() or progress.best_step == step:
-                archive.save(progress, record.get("val/loss"), before_decay)
-                self.saved_at = time.monotonic()
-            if stop and not is_last:
+            val_loss = self._log_and_evaluate(result, lr_scale)
+            if should_stop or save_timer_expired or self._step_needs_checkpoint():
+                self._save(val_loss)
+            if should_stop and not self._is_last_step:
                 return False
-            began = time.perf_counter()
+            step_start = time.perf_counter()
         self._finish()
         return True
 
-    def _begin(self) -> None:
-        progress, train = self.progress, self.config.train
-        if progress.step > self.steps or (progress.step == self.steps and not self.job.run.checkpoints.all()):
+    @property
+    def _is_last_step(self) -> bool:
+        return self.progress.step == self.total_steps
+
+    def _is_due(self, interval: int) -> bool:
+        """Whether the current step is a multiple of `interval`. An interval of 0 means never."""
+        return interval > 0 and self.progress.step % interval == 0
+
+    def _start(self) -> None:
+        step = self.progress.step
+        # A run that crashed after its last checkpoint has no step left, but must still write its report.
+        only_report_is_left = self._is_last_step and self.job.run.checkpoints.all()
+        if step >= self.total_steps and not only_report_is_left:
             raise UserError(
-                f"train.resume_from is at step {progress.step} already, and this run ends at step {self.steps}. "
+                f"train.resume_from is at step {step} already, and this run ends at step {self.total_steps}. "
                 "Raise train.steps."
             )
-        started = Started(
-            progress.step,
-            self.steps,
-            self.model.parameter_count(),
-            self.flops_per_token,
-            self.feed.tokens_per_row * train.batch_size,
-            self.feed.epochs(self.steps),
-            self.process_group.world_size,
-            hardware.device_name(self.process_group.device),
-            self.learner.precision,
-        )
-        self.archive.tell(started)
-        self.model.begin_step(max(0, progress.step - 1))  # As an unbroken run would have left it.
-        if progress.step == 0 and train.eval_at_start:
-            self.archive.record({"step": 0, "tokens": 0} | _prefixed("val", self._evaluate("validation", True)))
+        self.logger.emit(self.metrics.start_event())
 
-    def _batches(self) -> Iterator[tuple[int, list[Update]]]:
-        """Each step's tokens and work. On a GPU, a thread has the next on the device while this one trains."""
+        # A family may freeze parameters by step. Put a resumed model in the state that its last step left it in.
+        self.model.begin_step(max(0, step - 1))
+        if step == 0 and self.config.train.eval_at_start:
+            scores = self._evaluate("validation", self.config.train.eval_rows)
+            self.logger.log_metrics({"step": 0, "tokens": 0} | _with_val_prefix(scores))
 
-        def load(step: int) -> tuple[int, list[Update]]:
-            rows = self.feed.batch(step)
-            return self.feed.tokens_in(rows), self.learner.load(rows, step)
+    def _load_batch(self, step: int) -> tuple[int, list[Update]]:
+        """The number of tokens in a step's batch, and this rank's micro-batches."""
+        sequences = self.loader.batch(step)
+        return self.loader.tokens_in(sequences), self.train_step.load(sequences, step)
 
-        steps = range(self.progress.step, self.steps)
-        if self.process_group.device.type == "cpu":  # A thread would only take turns with the model.
-            yield from map(load, steps)
-            return
-        with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(self.process_group.device,)) as pool:
-            yield from prefetched(pool, load, steps)
-
-    def _tell(self, result: StepResult, tokens_per_s: float) -> None:
+    def _announce_step(self, result: StepResult, tokens_per_s: float) -> None:
         step = self.progress.step
-        self.archive.tell(Stepped(step, _mean_loss(result), tokens_per_s))
+        self.logger.emit(Stepped(step, result.mean_loss, tokens_per_s))
         for warning in result.warnings:
-            self.archive.warn(warning)
-        if self._ends_epoch() and step < self.steps:
-            done = step * self.config.train.batch_size // self.feed.rows_per_epoch
-            if done & (done - 1) == 0:  # Ever more rarely, since a tiny corpus ends one with every step.
-                self.archive.tell(Notice(f"Epoch {done} ended at step {step}; the rows come again in a new order."))
+            self.logger.warn(warning)
+        if self._step_ends_epoch() and not self._is_last_step:
+            epochs = step * self.config.train.batch_size // self.loader.rows_per_epoch
+            # Only epochs 1, 2, 4, 8 and so on are announced, since a tiny corpus ends an epoch with every step.
+            if epochs.bit_count() == 1:
+                self.logger.emit(Notice(f"Epoch {epochs} ended at step {step}; the data repeats in a new order."))
 
-    def _ends_epoch(self) -> bool:
-        size = self.config.train.batch_size
-        return self.progress.step * size % self.feed.rows_per_epoch < size
+    def _step_ends_epoch(self) -> bool:
+        batch_size = self.config.train.batch_size
+        sequences_seen = self.progress.step * batch_size
+        return sequences_seen % self.loader.rows_per_epoch < batch_size
 
-    def _count_says_save(self) -> bool:
-        every = self.config.train.checkpoint_every
-        return self._ends_epoch() if every == "epoch" else isinstance(every, int) and _every(every, self.progress.step)
+    def _log_and_evaluate(self, result: StepResult, lr_scale: float) -> float | None:
+        """Write this step's record and sample if they are due. Return the validation loss if it was measured."""
+        settings = self.config.train
+        should_evaluate = self._is_last_step or self._is_due(settings.eval_every)
+        should_log = should_evaluate or self.progress.step == 1 or self._is_due(settings.log_every)
+        if not should_log:
+            return None
 
-    def _clock_says_save(self) -> bool:
-        every = self.config.train.checkpoint_every
-        return isinstance(every, str) and every != "epoch" and time.monotonic() - self.saved_at >= seconds_in(every)
+        record = {"step": self.progress.step} | self.metrics.record(result, lr_scale)
+        if should_evaluate:
+            record |= _with_val_prefix(self._validate())
+        self.logger.log_metrics(record)
 
-    def _training_record(self, result: StepResult, lr_scale: float) -> dict[str, Any]:
-        progress, (tokens, seconds) = self.progress, self.logged
-        self.logged = (progress.tokens, progress.train_seconds)
-        speed = (progress.tokens - tokens) / (progress.train_seconds - seconds)
-        record: dict[str, Any] = {"tokens": progress.tokens}
-        if result.norms:
-            record["train/loss"] = _mean_loss(result)
-            record["train/grad_norm"] = sum(result.norms) / len(result.norms)
-            record |= self.model.training_metrics(result.sums)
-        record["train/lr"] = self.config.optim.lr * lr_scale
-        for source, epochs in self.feed.epochs(progress.step).items():
-            record[f"train/{source}/epochs" if source else "train/epochs"] = epochs
-        if self.learner.counters.skipped:
-            record["train/skipped_updates"] = self.learner.counters.skipped
-        record["perf/train_seconds"] = progress.train_seconds
-        record["perf/tokens_per_s"] = speed
-        record["perf/utilisation"] = speed * self.flops_per_token / self.peak_flops
-        if self.process_group.device.type == "cuda":
-            record["perf/memory_bytes"] = torch.cuda.memory_allocated(self.process_group.device)
-            record["perf/peak_memory_bytes"] = torch.cuda.max_memory_allocated(self.process_group.device)
-        return record
+        val_loss = record.get("val/loss")
+        should_sample = self._is_last_step or self._is_due(settings.sample_every * settings.eval_every)
+        if should_sample and settings.sample_every and self.process_group.is_rank_zero:
+            self._write_sample(val_loss)
+        return val_loss
 
-    def _evaluate(self, split: str, in_part: bool = False) -> dict[str, float]:
-        most_rows = self.config.train.eval_rows if in_part else None
-        metrics = evaluation.evaluate(
-            self.model, self.feed, split, self.process_group, self.learner.precision, most_rows
-        )
-        if metrics and not math.isfinite(metrics["loss"]):
+    def _evaluate(self, split: str, max_sequences: int | None = None) -> dict[str, float]:
+        precision = self.train_step.precision
+        scores = evaluation.evaluate(self.model, self.loader, split, self.process_group, precision, max_sequences)
+        if scores and not math.isfinite(scores["loss"]):
             raise Diverged(
                 f"At step {self.progress.step}, the {split} loss is not finite: the run has diverged. "
                 "Its checkpoints are untouched. Lower optim.lr."
             )
-        return metrics
+        return scores
 
     def _validate(self) -> dict[str, float]:
-        metrics, progress = self._evaluate("validation", in_part=True), self.progress
-        if metrics and (progress.best_loss is None or metrics["loss"] < progress.best_loss):
-            progress.best_step, progress.best_loss = progress.step, metrics["loss"]
-        return _prefixed("val", metrics)
+        """Score a fixed part of the validation split, and note whether this step is the best so far."""
+        progress = self.progress
+        scores = self._evaluate("validation", self.config.train.eval_rows)
+        if scores and (progress.best_loss is None or scores["loss"] < progress.best_loss):
+            progress.best_step = progress.step
+            progress.best_loss = scores["loss"]
+        return scores
 
-    def _sample(self, record: dict[str, Any]) -> None:
-        train, step = self.config.train, self.progress.step
-        is_due = step == self.steps or _every(train.sample_every * train.eval_every, step)
-        if self.process_group.is_rank_zero and train.sample_every and is_due:
-            tokenizer = self.job.dataset.tokenizer
-            text = evaluation.sample(self.model, tokenizer, train.sample_prompt, self.learner.precision)
-            self.archive.record_sample({"step": step, "val/loss": record.get("val/loss"), "text": text})
+    def _write_sample(self, val_loss: float | None) -> None:
+        prompt = self.config.train.sample_prompt
+        text = evaluation.sample(self.model, self.job.dataset.tokenizer, prompt, self.train_step.precision)
+        self.logger.log_sample({"step": self.progress.step, "val/loss": val_loss, "text": text})
+
+    def _save_timer_expired(self) -> bool:
+        """Whether `train.checkpoint_every` is a time, and that much has passed since the last checkpoint."""
+        interval = self.config.train.checkpoint_every
+        if isinstance(interval, int) or interval == "epoch":
+            return False
+        return time.monotonic() - self.last_save_time >= seconds_in(interval)
+
+    def _step_needs_checkpoint(self) -> bool:
+        """The reasons to save that follow from the step and its scores, on which all ranks agree."""
+        is_new_best = self.progress.best_step == self.progress.step
+        if self._is_last_step or is_new_best or self._is_last_step_before_decay():
+            return True
+        interval = self.config.train.checkpoint_every
+        if interval == "epoch":
+            return self._step_ends_epoch()
+        return isinstance(interval, int) and self._is_due(interval)
+
+    def _is_last_step_before_decay(self) -> bool:
+        """A longer run with the `wsd` schedule is identical up to this step, so it can branch off here."""
+        return self.progress.step == schedule.decay_start(self.config.optim, self.total_steps)
+
+    def _save(self, val_loss: float | None) -> None:
+        checkpoint = self.checkpointer.save(self.progress, val_loss, before_decay=self._is_last_step_before_decay())
+        self.hooks.saved(checkpoint.place, checkpoint.step)
+        self.last_save_time = time.monotonic()
 
     def _finish(self) -> None:
-        progress = self.progress
-        self.archive.publish_final(progress)
-        speed = progress.tokens / progress.train_seconds
-        report = {
-            "status": "completed",
-            "steps": progress.step,
-            "tokens": progress.tokens,
-            "epochs": progress.step * self.config.train.batch_size / self.feed.rows_per_epoch,
-            "parameters": self.model.parameter_count(),
-            "flops": self.flops_per_token * progress.tokens,
-            "workers": self.process_group.world_size,
-            "device": hardware.device_name(self.process_group.device),
-            "precision": self.learner.precision,
-            "train_seconds": progress.train_seconds,
-            "tokens_per_s": speed,
-            "utilisation": speed * self.flops_per_token / self.peak_flops,
-            "skipped_updates": self.learner.counters.skipped,
-            "best": {"step": progress.best_step or progress.step, "val_loss": progress.best_loss},
-            "val": self._evaluate("validation") or None,
-            "test": None,
-        }
-        if self.feed.held_out("test"):
+        """Score the final weights on the whole validation split and the best weights on the test split."""
+        self.checkpointer.publish_final(self.progress)
+        report = self.metrics.final_report()
+        report["val"] = self._evaluate("validation") or None
+        report["test"] = None
+        if self.loader.held_out("test"):
             load_into(self.model, Place.of(self.job.run.best))
             report["test"] = self._evaluate("test")
         if self.process_group.is_rank_zero:
             self.job.run.report_file.write_json(report)
 
 
-def prefetched(pool: ThreadPoolExecutor, load: Any, steps: range) -> Iterator[Any]:
-    """`map(load, steps)`, one ahead."""
-    coming = [pool.submit(load, step) for step in steps[:1]]
-    for step in steps[1:]:
-        coming.append(pool.submit(load, step))
-        yield coming.pop(0).result()
-    yield from (future.result() for future in coming)
+def _with_val_prefix(scores: dict[str, float]) -> dict[str, Any]:
+    return {f"val/{key}": value for key, value in scores.items()}
 
 
-def _every(interval: int, step: int) -> bool:
-    return interval > 0 and step % interval == 0
-
-
-def _mean_loss(result: StepResult) -> float | None:
-    return float(result.sums["loss"]) / float(result.sums["targets"]) if result.norms else None
-
-
-def _prefixed(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
-    return {f"{prefix}/{key}": value for key, value in metrics.items()}
-
-
-@contextmanager
-def _torch_set_up(config: Config, process_group: ProcessGroup) -> Iterator[None]:
-    """Threads, TF32 and the random state belong to the process, which may be a notebook's; so they are put back."""
-    threads, matmul = torch.get_num_threads(), torch.get_float32_matmul_precision()
-    on_gpu = process_group.device.type == "cuda"
-    torch.set_num_threads(config.cluster.threads or threads)
-    if on_gpu:
-        torch.set_float32_matmul_precision("high")
-    try:
-        with torch.random.fork_rng([process_group.device] if on_gpu else []):
-            yield
-    except (RuntimeError, MemoryError) as error:
-        if not hardware.is_out_of_memory(error):
-            raise
-        rows = config.train.micro_batch_size or -(-config.train.batch_size // process_group.world_size)
-        remedy = f"Lower train.micro_batch_size from {rows}, which keeps the batch and the run" if rows > 1 else ""
-        raise UserError(
-            f"The {hardware.device_name(process_group.device)} ran out of memory. "
-            f"{remedy or 'Lower data.seq_len or the size of the model'}; or set train.recompute=true."
-        ) from error
-    finally:
-        torch.set_num_threads(threads)
-        torch.set_float32_matmul_precision(matmul)
+def _out_of_memory_error(config: Config, process_group: ProcessGroup) -> UserError:
+    micro_batch_size = process_group.micro_batch_size(config.train.batch_size, config.train.micro_batch_size)
+    if micro_batch_size > 1:
+        remedy = f"Lower train.micro_batch_size from {micro_batch_size}, which keeps the batch size and the run"
+    else:
+        remedy = "Lower data.seq_len or the size of the model"
+    device = hardware.device_name(process_group.device)
+    return UserError(f"The {device} ran out of memory. {remedy}; or set train.recompute=true.")

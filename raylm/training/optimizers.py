@@ -1,20 +1,56 @@
-"""A family's parameter groups under the optimizer that the settings name."""
+"""Assigning a model's parameters to optimizers, and stepping and saving those optimizers as one.
+
+To add an optimizer, add its name to `OptimSettings.name` and an entry to `OPTIMIZERS` below.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from raylm.models.family import Family
-from raylm.ops.orthogonalize import orthogonalize
 from raylm.settings.config import OptimSettings
+from raylm.training.muon import Muon
 
-STACK_ELEMENTS = 1 << 26  # Muon treats matrices of one shape together, up to this much memory.
+ParamGroups = list[dict[str, Any]]
+
+
+def _build_adamw(groups: ParamGroups, optim: OptimSettings) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(groups, lr=optim.lr, betas=optim.betas, eps=optim.eps, fused=True)
+
+
+def _build_adamw8bit(groups: ParamGroups, optim: OptimSettings) -> torch.optim.Optimizer:
+    from bitsandbytes.optim import AdamW8bit
+
+    return AdamW8bit(groups, lr=optim.lr, betas=optim.betas, eps=optim.eps)
+
+
+def _build_muon(groups: ParamGroups, optim: OptimSettings) -> torch.optim.Optimizer:
+    return Muon(groups, lr=optim.lr, momentum=optim.momentum)
+
+
+def _build_sgd(groups: ParamGroups, optim: OptimSettings) -> torch.optim.Optimizer:
+    return torch.optim.SGD(groups, lr=optim.lr, momentum=optim.momentum)
+
+
+class OptimizerKind(NamedTuple):
+    build: Callable[[ParamGroups, OptimSettings], torch.optim.Optimizer]
+    state_bytes: int  # The optimizer's state for each float32 parameter. `raylm plan` estimates memory from it.
+
+
+OPTIMIZERS = {
+    "adamw": OptimizerKind(_build_adamw, state_bytes=8),
+    "adamw8bit": OptimizerKind(_build_adamw8bit, state_bytes=2),
+    "muon": OptimizerKind(_build_muon, state_bytes=4),
+    "sgd": OptimizerKind(_build_sgd, state_bytes=4),
+}
 
 
 class Assignment(NamedTuple):
+    """Parameters with the optimizer, peak learning rate and weight decay that train them."""
+
     name: str
     optimizer: str
     parameters: list[nn.Parameter]
@@ -23,102 +59,71 @@ class Assignment(NamedTuple):
 
 
 def assign_parameters(model: Family, optim: OptimSettings) -> list[Assignment]:
-    """The family's groups, parted further where Muon or the embeddings' rate applies to some of a group."""
-    hidden = set(model.hidden_matrices() if optim.name == "muon" else [])
-    tables = set(model.input_tables() if optim.embedding_lr_scale != 1 else [])
-    usual = "adamw" if optim.name == "muon" else optim.name
+    """Split each of the family's parameter groups into Muon's matrices, the embedding tables and the rest."""
+    uses_muon = optim.name == "muon"
+    muon_matrices = set(model.hidden_matrices()) if uses_muon else set()
+    embeddings = set(model.input_tables()) if optim.embedding_lr_scale != 1 else set()
+    # Muon only trains hidden matrices. It leaves all other parameters to AdamW.
+    default_optimizer = "adamw" if uses_muon else optim.name
+
     assignments = []
     for group in model.parameter_groups():
-        kinds = [
-            (" matrices", "muon", optim.muon_lr_scale, [p for p in group.parameters if p in hidden]),
-            (" embeddings", usual, optim.embedding_lr_scale, [p for p in group.parameters if p in tables]),
-            ("", usual, 1.0, [p for p in group.parameters if p not in hidden and p not in tables]),
+        lr = optim.lr * group.lr_scale
+        weight_decay = optim.weight_decay * group.decay_scale
+        matrices = [parameter for parameter in group.parameters if parameter in muon_matrices]
+        tables = [parameter for parameter in group.parameters if parameter in embeddings]
+        taken = {*matrices, *tables}
+        rest = [parameter for parameter in group.parameters if parameter not in taken]
+        table_lr = lr * optim.embedding_lr_scale
+        assignments += [
+            Assignment(f"{group.name} matrices", "muon", matrices, lr * optim.muon_lr_scale, weight_decay),
+            Assignment(f"{group.name} embeddings", default_optimizer, tables, table_lr, weight_decay),
+            Assignment(group.name, default_optimizer, rest, lr, weight_decay),
         ]
-        for suffix, optimizer, scale, parameters in kinds:
-            if parameters:
-                lr, decay = optim.lr * group.lr_scale * scale, optim.weight_decay * group.decay_scale
-                assignments.append(Assignment(group.name + suffix, optimizer, parameters, lr, decay))
-    return assignments
+    return [assignment for assignment in assignments if assignment.parameters]
 
 
 class Optimizer:
+    """All torch optimizers of one model, such as Muon and AdamW, behind one `step`."""
+
     def __init__(self, model: Family, optim: OptimSettings) -> None:
-        groups = defaultdict(list)
-        for it in assign_parameters(model, optim):
-            groups[it.optimizer].append({"params": it.parameters, "peak": it.lr, "weight_decay": it.weight_decay})
-        self.parts = {name: _build(name, listed, optim) for name, listed in groups.items()}
+        groups_by_optimizer = defaultdict(list)
+        for assignment in assign_parameters(model, optim):
+            group = {"params": assignment.parameters, "peak_lr": assignment.lr, "weight_decay": assignment.weight_decay}
+            groups_by_optimizer[assignment.optimizer].append(group)
+        self.optimizers = [OPTIMIZERS[name].build(groups, optim) for name, groups in groups_by_optimizer.items()]
 
     def set_lr_scale(self, scale: float) -> None:
-        for part in self.parts.values():
-            for group in part.param_groups:
-                group["lr"] = group["peak"] * scale
+        """Set each group's learning rate to this fraction of its peak."""
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = group["peak_lr"] * scale
 
     def step(self) -> None:
-        for part in self.parts.values():
-            part.step()
+        for optimizer in self.optimizers:
+            optimizer.step()
 
     def state_dict(self, model: nn.Module) -> dict[str, Any]:
-        """By parameter name and without rates, so that a branch may group and schedule as it likes."""
-        names = {parameter: name for name, parameter in model.named_parameters()}
-        saved: dict[str, Any] = {}
-        for part in self.parts.values():
-            parameters = _parameters(part)
-            saved |= {names[parameters[index]]: state for index, state in part.state_dict()["state"].items()}
-        return saved
+        """Each parameter's optimizer state, by the parameter's name.
 
-    def load_state_dict(self, model: nn.Module, saved: dict[str, Any]) -> None:
-        names = {parameter: name for name, parameter in model.named_parameters()}
-        for part in self.parts.values():
-            state = {index: saved[names[p]] for index, p in enumerate(_parameters(part)) if names[p] in saved}
-            part.load_state_dict(part.state_dict() | {"state": state})
+        Groups and learning rates are left out, so a run that branches off with `train.resume_from` may change them.
+        """
+        state_by_name = {}
+        for optimizer in self.optimizers:
+            names = _parameter_names(optimizer, model)
+            for index, state in optimizer.state_dict()["state"].items():
+                state_by_name[names[index]] = state
+        return state_by_name
 
-
-def _parameters(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _build(name: str, groups: list[dict[str, Any]], optim: OptimSettings) -> torch.optim.Optimizer:
-    if name == "muon":
-        return Muon(groups, optim.lr, optim.momentum)
-    if name == "sgd":
-        return torch.optim.SGD(groups, optim.lr, optim.momentum)
-    if name == "adamw8bit":
-        from bitsandbytes.optim import AdamW8bit
-
-        return AdamW8bit(groups, optim.lr, optim.betas, optim.eps)
-    return torch.optim.AdamW(groups, optim.lr, optim.betas, optim.eps, fused=True)
+    def load_state_dict(self, model: nn.Module, state_by_name: dict[str, Any]) -> None:
+        for optimizer in self.optimizers:
+            names = _parameter_names(optimizer, model)
+            # A parameter that has been frozen so far has no state yet.
+            state = {index: state_by_name[name] for index, name in enumerate(names) if name in state_by_name}
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
-class Muon(torch.optim.Optimizer):
-    """Nesterov momentum, orthogonalised.
-
-    torch's own takes one matrix at a time, and always in bfloat16, which many CPUs multiply 15 to 40 times slower.
-    """
-
-    def __init__(self, groups: Iterable[dict[str, Any]], lr: float, momentum: float) -> None:
-        super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": 0.0})
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            by_shape = defaultdict(list)
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    by_shape[parameter.shape].append(parameter)
-            for shape, alike in by_shape.items():
-                count = max(1, STACK_ELEMENTS // shape.numel())
-                for start in range(0, len(alike), count):
-                    self._step_stack(alike[start : start + count], group)
-
-    def _step_stack(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
-        for matrix in matrices:
-            if not self.state[matrix]:
-                self.state[matrix]["momentum"] = torch.zeros_like(matrix)
-        gradients: list[Any] = [matrix.grad for matrix in matrices]
-        momenta = [self.state[matrix]["momentum"] for matrix in matrices]
-        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
-        updates = orthogonalize(torch.stack(torch._foreach_lerp(gradients, momenta, group["momentum"])))
-        rows, columns = matrices[0].shape
-        if group["weight_decay"]:
-            torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
-        torch._foreach_add_(matrices, updates.unbind(), alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
+def _parameter_names(optimizer: torch.optim.Optimizer, model: nn.Module) -> list[str]:
+    """The names of an optimizer's parameters, in the order in which its state dict numbers them."""
+    name_of = {parameter: name for name, parameter in model.named_parameters()}
+    return [name_of[parameter] for group in optimizer.param_groups for parameter in group["params"]]

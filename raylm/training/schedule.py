@@ -1,32 +1,58 @@
-"""The learning rate's course, as a multiple of its peak."""
+"""Learning-rate schedules. Each gives a step's learning rate as a fraction of the peak, `optim.lr`."""
 
 import math
 
 from raylm.settings.config import OptimSettings
 
-
-def _eased(progress: float, linear: bool) -> float:
-    return progress if linear else (1 - math.cos(math.pi * progress)) / 2
-
-
-def decay_start(optim: OptimSettings, steps: int) -> int | None:
-    """For `wsd`, the last step from which a longer run is the same."""
-    return steps - round(optim.decay * steps) if optim.schedule == "wsd" else None
+# The one-cycle schedules start at this fraction of the peak, like torch's OneCycleLR with div_factor=100.
+ONE_CYCLE_START = 0.01
 
 
 def lr_scale(optim: OptimSettings, step: int, steps: int) -> float:
-    """For the step that follows `step` finished ones."""
-    warmup = optim.warmup * steps if optim.warmup < 1 else optim.warmup
-    fall, linear = 1 - optim.final_lr_scale, optim.schedule.endswith("linear")
-    if optim.schedule.startswith("one-cycle"):  # PyTorch's, which rises from a hundredth and ends on its last step.
-        peak = max(0.0, warmup - 1)
-        if step < peak:
-            return 0.01 + 0.99 * _eased(step / peak, linear)
-        return 1 - fall * _eased((step - peak) / max(steps - 1 - peak, 1e-9), linear)
-    rise = min(1.0, (step + (not optim.warmup_from_zero)) / warmup) if warmup else 1.0
+    """The fraction of the peak for a run of `steps` steps, of which `step` are already done."""
+    # A warm-up below 1 is a fraction of the run, and otherwise a number of steps.
+    warmup_steps = optim.warmup * steps if optim.warmup < 1 else optim.warmup
+    if optim.schedule.startswith("one-cycle"):
+        return _one_cycle(optim, step, steps, warmup_steps)
+
+    warmup = _linear_warmup(optim, step, warmup_steps)
     if optim.schedule == "constant":
-        return rise
+        return warmup
+
+    total_drop = 1 - optim.final_lr_scale
     start = decay_start(optim, steps)
     if start is not None:
-        return rise * (1 - fall * max(0, step - start) / max(1, steps - start))
-    return rise * (1 - fall * _eased(max(0, step - warmup) / max(1, steps - warmup), linear))
+        return warmup * (1 - total_drop * max(0, step - start) / max(1, steps - start))
+
+    progress = max(0, step - warmup_steps) / max(1, steps - warmup_steps)
+    return warmup * (1 - total_drop * _ramp(optim, progress))
+
+
+def decay_start(optim: OptimSettings, steps: int) -> int | None:
+    """The step after which a warmup-stable-decay (`wsd`) schedule decays, or None for any other schedule."""
+    if optim.schedule != "wsd":
+        return None
+    return steps - round(optim.decay * steps)
+
+
+def _linear_warmup(optim: OptimSettings, step: int, warmup_steps: float) -> float:
+    if not warmup_steps:
+        return 1.0
+    position = step if optim.warmup_from_zero else step + 1
+    return min(1.0, position / warmup_steps)
+
+
+def _one_cycle(optim: OptimSettings, step: int, steps: int, warmup_steps: float) -> float:
+    """As in torch's OneCycleLR, the peak falls on the last step of the warm-up and the minimum on the run's last."""
+    peak_step = max(0.0, warmup_steps - 1)
+    if step < peak_step:
+        return ONE_CYCLE_START + (1 - ONE_CYCLE_START) * _ramp(optim, step / peak_step)
+    decay_steps = max(steps - 1 - peak_step, 1e-9)  # The floor avoids 0 / 0 if the peak is the last step.
+    return 1 - (1 - optim.final_lr_scale) * _ramp(optim, (step - peak_step) / decay_steps)
+
+
+def _ramp(optim: OptimSettings, progress: float) -> float:
+    """Go from 0 to 1 as `progress` does, along a straight line or half a cosine wave."""
+    if optim.schedule.endswith("linear"):
+        return progress
+    return (1 - math.cos(math.pi * progress)) / 2

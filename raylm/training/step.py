@@ -1,156 +1,180 @@
-"""A model with its optimizer, and one training step of it."""
+"""One training step: forward and backward over the micro-batches, gradient clipping, and the optimizer's update.
+
+A step trains on one batch. Most families make one update from it. A family that truncates backpropagation through
+time, as `srcn` does, cuts the sequences into windows and makes one update for each window.
+
+A family returns its loss as a sum over targets. It is divided once, by the number of targets on all ranks, so the
+gradient does not depend on how the batch is split into micro-batches or over ranks.
+"""
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from raylm.errors import Diverged
-from raylm.models.family import Batch, Family, Outcome, State, Sums
+from raylm.models.family import Batch, Family, State, Sums
 from raylm.ops.cross_entropy import IGNORED
 from raylm.settings.config import Config
-from raylm.training import hardware
+from raylm.training import hardware, parallelize
 from raylm.training.distributed import ProcessGroup, add_sums
 from raylm.training.optimizers import Optimizer
 
-LOSS_SCALE = 2.0**16
-LOSS_SCALE_GROWS_AFTER = 2000
+# Dynamic loss scaling for fp16. The first two values are the defaults of torch.amp.GradScaler.
+INITIAL_LOSS_SCALE = 2.0**16
+LOSS_SCALE_GROWTH_INTERVAL = 2000
+MIN_LOSS_SCALE = 2.0**-10  # A gradient that overflows even at this scale has diverged.
+
+CLIP_EPS = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
+GRAD_NORM_KEY = "raylm/grad_norm"  # The prefix keeps it apart from the keys of a family's own sums.
+DROPOUT_STREAM = 1  # Part of the dropout seed, to keep it apart from the seed of the batch's noise.
 
 
 @dataclass(frozen=True)
 class Update:
-    targets: int  # On all workers.
-    micro_batches: list[Batch]  # This worker's, on its device.
+    """This rank's input for one optimizer update."""
+
+    target_count: int  # Over all ranks.
+    micro_batches: list[Batch]  # On this rank's device.
 
 
 @dataclass
 class Counters:
+    """What a step remembers of earlier ones. Checkpoints store these fields by name."""
+
     skipped: int = 0
     skipped_in_a_row: int = 0
-    loss_scale: float = LOSS_SCALE  # For fp16.
+    loss_scale: float = INITIAL_LOSS_SCALE  # Only fp16 uses it.
     updates_at_scale: int = 0
 
 
 @dataclass
 class StepResult:
-    sums: Sums = field(default_factory=dict)  # Over the updates that were made.
-    norms: list[float] = field(default_factory=list)
+    """The outcome of a step, over all ranks. Updates that were skipped add only a warning."""
+
+    sums: Sums = field(default_factory=dict)
+    grad_norms: list[float] = field(default_factory=list)  # One for each update, before clipping.
     warnings: list[str] = field(default_factory=list)
 
-
-class _Objective(nn.Module):
-    """DDP only sees what goes through `forward`."""
-
-    def __init__(self, model: Family) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, batch: Batch, state: State) -> Outcome:
-        return self.model.objective(batch, state)
+    @property
+    def mean_loss(self) -> float | None:
+        """The loss per target, or None if every update was skipped."""
+        if not self.grad_norms:
+            return None
+        return float(self.sums["loss"]) / float(self.sums["targets"])
 
 
 class TrainStep:
+    """Holds a model with its optimizer, and trains it one step at a time."""
+
     def __init__(self, model: Family, config: Config, process_group: ProcessGroup) -> None:
-        self.config, self.process_group = config, process_group
-        self.precision = hardware.precision_on(process_group.device, config.train.precision)
-        self.model = model.to(process_group.device, torch.float64 if self.precision == "fp64" else torch.float32)
-        model.accelerate(config.train.compile, config.train.recompute)
+        self.config = config
+        self.process_group = process_group
+        self.device = process_group.device
+        self.precision = hardware.precision_on(self.device, config.train.precision)
+        self.model = parallelize.prepare_model(model, config.train, self.device, self.precision)
         self.parameters = list(model.parameters())
         self.optimizer = Optimizer(model, config.optim)
-        self.state = model.initial_state(config.train.batch_size)  # Of the whole batch, on every worker.
         self.counters = Counters()
-        self.shares = process_group.split_batch(config.train.batch_size, config.train.micro_batch_size)
-        self.is_idle = not self.shares
-        if self.is_idle:  # It still has to join each exchange, so it makes a pass of weight zero.
-            self.shares = [slice(0, 1)]
-        self._wrapped: Any = None
+        self._objective: parallelize.Objective | None = None
 
-    def load(self, rows: Sequence[np.ndarray], step: int) -> list[Update]:
-        """A step's work. Every worker lays out the whole batch, and so knows its counts without asking."""
-        device = self.process_group.device
+        # Every rank holds the carried state of the whole batch, so a run can resume at any world size.
+        self.state = model.initial_state(config.train.batch_size)
 
-        def move(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.contiguous().pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+        self.slices = process_group.split_batch(config.train.batch_size, config.train.micro_batch_size)
+        self.is_idle = not self.slices
+        if self.is_idle:
+            # A rank without a micro-batch must still join DDP's all-reduce, so it runs one sequence with weight zero.
+            self.slices = [slice(0, 1)]
 
-        return [
-            Update(
-                int(np.count_nonzero(batch.targets.numpy() != IGNORED)),
-                [batch.map(lambda tensor, share=share: move(tensor[share])) for share in self.shares],  # type: ignore[misc]
-            )
-            for batch in self.model.updates(rows, np.random.default_rng([self.config.train.seed, step]))
-        ]
+    def load(self, sequences: Sequence[np.ndarray], step: int) -> list[Update]:
+        """Turn a step's sequences into this rank's micro-batches, on its device.
+
+        Every rank builds the whole batch from the same seed. So all ranks draw the same noise and know the total
+        number of targets without communicating.
+        """
+        generator = np.random.default_rng([self.config.train.seed, step])
+        updates = []
+        for batch in self.model.updates(sequences, generator):
+            target_count = int(np.count_nonzero(batch.targets.numpy() != IGNORED))
+            micro_batches = [self._micro_batch(batch, part) for part in self.slices]
+            updates.append(Update(target_count, micro_batches))
+        return updates
+
+    def _micro_batch(self, batch: Batch, part: slice) -> Batch:
+        return batch.map(lambda tensor: hardware.copy_to_device(tensor[part], self.device))
 
     def step(self, updates: list[Update], step: int, lr_scale: float) -> StepResult:
-        if self.model.begin_step(step) or self._wrapped is None:
-            self._wrap()
+        """Train on the result of `load`. `step` counts the steps that are already done."""
+        trainable_set_changed = self.model.begin_step(step)
+        if trainable_set_changed or self._objective is None:
+            # DDP fixes the trainable parameters when it is built, so it must be built again.
+            self._objective = parallelize.apply_ddp(self.model, self.process_group)
         if not self.model.training:
             self.model.train()
         self.optimizer.set_lr_scale(lr_scale)
+
         result = StepResult()
-        at_start = [{name: tensor[share] for name, tensor in self.state.items()} for share in self.shares]
-        states = at_start
-        for number, update in enumerate(updates):
-            if not update.targets:
+        initial_states = [{name: tensor[part] for name, tensor in self.state.items()} for part in self.slices]
+        states = initial_states
+        for index, update in enumerate(updates):
+            if update.target_count == 0:
                 continue
-            sums, states = self._accumulate(update, states, (step, number))
-            norm = self._gradient_norm()
-            totals = self.process_group.all_reduce_sums(sums | {"norm": norm / self.process_group.world_size})
-            total_norm, loss = float(totals.pop("norm")), float(totals["loss"])
-            if math.isfinite(total_norm + loss):  # The same numbers everywhere, so the same decision.
-                self._apply(norm)
-                self.model.after_update(totals)
-                add_sums(result.sums, totals | {"targets": torch.tensor(update.targets)})
-                result.norms.append(total_norm)
+            local_sums, states = self._accumulate_gradients(update, states, step, index)
+            grad_norm = self._grad_norm()
+
+            # The norm is all-reduced with the sums, so that one copy from the device serves both. It also gives all
+            # ranks the very same numbers, so they all make the same decision below.
+            local_sums[GRAD_NORM_KEY] = grad_norm / self.process_group.world_size
+            sums = self.process_group.all_reduce_sums(local_sums)
+            reduced_norm = float(sums.pop(GRAD_NORM_KEY))
+            loss = float(sums["loss"])
+
+            if math.isfinite(loss) and math.isfinite(reduced_norm):
+                self._apply_gradients(grad_norm)
+                self.model.after_update(sums)
+                add_sums(result.sums, sums | {"targets": torch.tensor(update.target_count)})
+                result.grad_norms.append(reduced_norm)
             else:
-                place = f"step {step + 1}" + f", window {number + 1}" * (len(updates) > 1)
-                result.warnings += self._skip(place, math.isfinite(loss))
-                states = at_start
+                where = f"step {step + 1}" if len(updates) == 1 else f"step {step + 1}, window {index + 1}"
+                result.warnings += self._skip_update(where, loss_is_finite=math.isfinite(loss))
+                states = initial_states  # The state that the failed update returned may hold NaNs.
+
             for parameter in self.parameters:
                 parameter.grad = None
-        self._carry(states)
+
+        self._gather_state(states)
         return result
 
-    def _wrap(self) -> None:
-        """DDP fixes the trainable set when it is built, so it is built again whenever that changes.
-
-        Looking for unused parameters keeps it from regrouping its buckets after the first step, which would make a
-        resumed run round differently from an unbroken one. It also serves models with idle branches.
-        """
-        self._wrapped = _Objective(self.model)
-        if self.process_group.world_size > 1:
-            self._wrapped = DistributedDataParallel(
-                self._wrapped, broadcast_buffers=False, find_unused_parameters=True, gradient_as_bucket_view=True
-            )
-
-    def _accumulate(self, update: Update, states: list[State], place: tuple[int, int]) -> tuple[Sums, list[State]]:
+    def _accumulate_gradients(
+        self, update: Update, states: list[State], step: int, update_index: int
+    ) -> tuple[Sums, list[State]]:
+        """Run forward and backward on each micro-batch. Return this rank's sums and each micro-batch's next state."""
+        assert self._objective is not None
         weight = 0.0 if self.is_idle else 1.0
-        scale = (
-            weight * self._loss_scale * self.process_group.world_size / update.targets
-        )  # DDP averages over the workers.
+        # DDP averages the gradients over the ranks. Multiplying by the world size turns that into a sum.
+        scale = weight * self._loss_scale * self.process_group.world_size / update.target_count
+
         sums: Sums = {}
-        after = []
-        for share, batch, state in zip(self.shares, update.micro_batches, states, strict=True):
-            self._seed(*place, share.start)
-            exchanges = self.process_group.world_size == 1 or share is self.shares[-1]
-            with nullcontext() if exchanges else self._wrapped.no_sync():
-                with hardware.autocast(self.process_group.device, self.precision):
-                    outcome = self._wrapped(batch, state)
+        next_states = []
+        for part, batch, state in zip(self.slices, update.micro_batches, states, strict=True):
+            self._seed_dropout(step, update_index, part.start)
+            is_last = part is self.slices[-1]
+            with parallelize.gradient_sync(self._objective, enabled=is_last):
+                with hardware.autocast(self.device, self.precision):
+                    outcome = self._objective(batch, state)
                 (outcome.objective * scale).backward()
             add_sums(sums, {key: value * weight for key, value in outcome.sums.items()})
-            after.append({name: tensor.detach() for name, tensor in outcome.state.items()})
-        return sums, after
+            next_states.append({name: tensor.detach() for name, tensor in outcome.state.items()})
+        return sums, next_states
 
-    def _seed(self, *place: int) -> None:
-        """Dropout follows from the micro-batch's place in the run, never from the worker."""
-        device = self.process_group.device
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        generator.manual_seed(int(np.random.SeedSequence([self.config.train.seed, 1, *place]).generate_state(1)[0]))
+    def _seed_dropout(self, step: int, update_index: int, first_sequence: int) -> None:
+        """Seed torch from the micro-batch's position in the run, so that it does not matter which rank has it."""
+        entropy = [self.config.train.seed, DROPOUT_STREAM, step, update_index, first_sequence]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+        hardware.default_generator(self.device).manual_seed(seed)
 
     @property
     def _loss_scale(self) -> float:
@@ -159,41 +183,65 @@ class TrainStep:
     def _gradients(self) -> list[torch.Tensor]:
         return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
 
-    def _gradient_norm(self) -> torch.Tensor:
-        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(self._gradients()))) / self._loss_scale
+    def _grad_norm(self) -> torch.Tensor:
+        """The L2 norm of all gradients, without the loss scale."""
+        norms = torch.stack(torch._foreach_norm(self._gradients()))
+        return torch.linalg.vector_norm(norms) / self._loss_scale
 
-    def _apply(self, norm: torch.Tensor) -> None:
-        clip, counters = self.config.optim.clip, self.counters
-        if clip or self.precision == "fp16":
-            factor = (clip / (norm + 1e-6)).clamp(max=1.0) if clip else torch.ones_like(norm)
-            torch._foreach_mul_(self._gradients(), factor / self._loss_scale)
+    def _apply_gradients(self, grad_norm: torch.Tensor) -> None:
+        """Clip and unscale the gradients in one pass over them, then step the optimizer."""
+        max_norm = self.config.optim.clip
+        if max_norm:
+            clip_factor = (max_norm / (grad_norm + CLIP_EPS)).clamp(max=1.0)
+            torch._foreach_mul_(self._gradients(), clip_factor / self._loss_scale)
+        elif self.precision == "fp16":
+            torch._foreach_div_(self._gradients(), self._loss_scale)
         self.optimizer.step()
+
+        counters = self.counters
         counters.skipped_in_a_row = 0
         counters.updates_at_scale += 1
-        if self.precision == "fp16" and counters.updates_at_scale >= LOSS_SCALE_GROWS_AFTER:
-            counters.loss_scale, counters.updates_at_scale = counters.loss_scale * 2, 0
+        if self.precision == "fp16" and counters.updates_at_scale >= LOSS_SCALE_GROWTH_INTERVAL:
+            counters.loss_scale *= 2
+            counters.updates_at_scale = 0
 
-    def _skip(self, place: str, loss_is_finite: bool) -> list[str]:
+    def _skip_update(self, where: str, *, loss_is_finite: bool) -> list[str]:
+        """Count an update that is not finite and return the warnings to show. Raise if too many came in a row."""
         counters = self.counters
         counters.skipped += 1
-        if self.precision == "fp16" and loss_is_finite and counters.loss_scale > 2**-10:  # That is how it is found.
-            counters.loss_scale, counters.updates_at_scale = counters.loss_scale / 2, 0
+
+        if self.precision == "fp16" and loss_is_finite and counters.loss_scale > MIN_LOSS_SCALE:
+            # An fp16 overflow is routine: halve the loss scale and skip the update without a warning.
+            counters.loss_scale /= 2
+            counters.updates_at_scale = 0
             return []
-        named = self.model.named_parameters()
-        broken = (f"the gradient of {name}" for name, p in named if p.grad is not None and not p.grad.isfinite().all())
-        problem = f"At {place}, {next(broken, 'the gradient') if loss_is_finite else 'the loss'} is not finite"
+
+        culprit = self._describe_bad_gradient() if loss_is_finite else "the loss"
+        problem = f"At {where}, {culprit} is not finite"
         counters.skipped_in_a_row += 1
-        if counters.skipped_in_a_row > self.config.train.max_skips:
+        max_skips = self.config.train.max_skips
+        if counters.skipped_in_a_row > max_skips:
             raise Diverged(
                 f"{problem}: the run has diverged. Its checkpoints are untouched. "
-                f"Lower optim.lr, or allow more skipped updates than train.max_skips={self.config.train.max_skips}."
+                f"Lower optim.lr, or allow more skipped updates than train.max_skips={max_skips}."
             )
         return [f"{problem}; the update was skipped."]
 
-    def _carry(self, states: list[State]) -> None:
-        for name, old in self.state.items():
-            new = torch.zeros_like(old)
-            for share, state in zip(self.shares, states, strict=True):
-                new[share] = 0 if self.is_idle else state[name]
-            self.state[name] = self.process_group.join(new)
+    def _describe_bad_gradient(self) -> str:
+        for name, parameter in self.model.named_parameters():
+            if parameter.grad is not None and not parameter.grad.isfinite().all():
+                return f"the gradient of {name}"
+        return "the gradient"
+
+    def _gather_state(self, states: list[State]) -> None:
+        """Assemble the whole batch's carried state on every rank.
+
+        Each rank fills in its own sequences and leaves zeros elsewhere, so the sum over all ranks is the whole.
+        """
+        for name, previous in self.state.items():
+            gathered = torch.zeros_like(previous)
+            if not self.is_idle:
+                for part, state in zip(self.slices, states, strict=True):
+                    gathered[part] = state[name]
+            self.state[name] = self.process_group.all_reduce(gathered)
         self.model.after_step(self.state)

@@ -1,0 +1,95 @@
+"""The figures that a run reports about its training: the `train/` and `perf/` keys of metrics.jsonl, and report.json.
+
+MFU, stored under the key "utilisation", is the model's FLOPs per second divided by the peak of all ranks' devices.
+"""
+
+from typing import Any
+
+import torch
+
+from raylm.artifacts.checkpoints import Progress
+from raylm.data.loader import BatchLoader
+from raylm.training import hardware
+from raylm.training.events import Started
+from raylm.training.step import StepResult, TrainStep
+
+
+class TrainingMetrics:
+    """Builds records from a run's progress, which the loop keeps up to date."""
+
+    def __init__(self, train_step: TrainStep, loader: BatchLoader, progress: Progress) -> None:
+        self.train_step = train_step
+        self.model = train_step.model
+        self.config = train_step.config
+        self.device = train_step.device
+        self.world_size = train_step.process_group.world_size
+        self.loader = loader
+        self.progress = progress
+        self.flops_per_token = self.model.flops_per_token()
+        self.peak_flops = hardware.peak_flops(self.device, train_step.precision) * self.world_size
+        self._tokens_at_last_record = progress.tokens
+        self._seconds_at_last_record = progress.train_seconds
+
+    def mfu(self, tokens_per_s: float) -> float:
+        return tokens_per_s * self.flops_per_token / self.peak_flops
+
+    def start_event(self) -> Started:
+        return Started(
+            step=self.progress.step,
+            steps=self.loader.steps,
+            parameters=self.model.parameter_count(),
+            flops_per_token=self.flops_per_token,
+            tokens_per_step=self.loader.tokens_per_row * self.config.train.batch_size,
+            epochs=self.loader.epochs(self.loader.steps),
+            workers=self.world_size,
+            device=hardware.device_name(self.device),
+            precision=self.train_step.precision,
+        )
+
+    def record(self, result: StepResult, lr_scale: float) -> dict[str, Any]:
+        """The record of the step that just ended. Its speed is the mean since the previous record."""
+        progress = self.progress
+        record: dict[str, Any] = {"tokens": progress.tokens}
+        if result.grad_norms:
+            record["train/loss"] = result.mean_loss
+            record["train/grad_norm"] = sum(result.grad_norms) / len(result.grad_norms)
+            record |= self.model.training_metrics(result.sums)
+        record["train/lr"] = self.config.optim.lr * lr_scale
+        for source, epochs in self.loader.epochs(progress.step).items():
+            key = f"train/{source}/epochs" if source else "train/epochs"
+            record[key] = epochs
+        if self.train_step.counters.skipped:
+            record["train/skipped_updates"] = self.train_step.counters.skipped
+
+        tokens = progress.tokens - self._tokens_at_last_record
+        seconds = progress.train_seconds - self._seconds_at_last_record
+        self._tokens_at_last_record = progress.tokens
+        self._seconds_at_last_record = progress.train_seconds
+        record["perf/train_seconds"] = progress.train_seconds
+        record["perf/tokens_per_s"] = tokens / seconds
+        record["perf/utilisation"] = self.mfu(tokens / seconds)
+        if self.device.type == "cuda":
+            record["perf/memory_bytes"] = torch.cuda.memory_allocated(self.device)
+            record["perf/peak_memory_bytes"] = torch.cuda.max_memory_allocated(self.device)
+        return record
+
+    def final_report(self) -> dict[str, Any]:
+        """The content of report.json, without the scores on the held-out splits."""
+        progress = self.progress
+        tokens_per_s = progress.tokens / progress.train_seconds
+        return {
+            "status": "completed",
+            "steps": progress.step,
+            "tokens": progress.tokens,
+            "epochs": progress.step * self.config.train.batch_size / self.loader.rows_per_epoch,
+            "parameters": self.model.parameter_count(),
+            "flops": self.flops_per_token * progress.tokens,
+            "workers": self.world_size,
+            "device": hardware.device_name(self.device),
+            "precision": self.train_step.precision,
+            "train_seconds": progress.train_seconds,
+            "tokens_per_s": tokens_per_s,
+            "utilisation": self.mfu(tokens_per_s),
+            "skipped_updates": self.train_step.counters.skipped,
+            "best": {"step": progress.best_step or progress.step, "val_loss": progress.best_loss},
+        }
