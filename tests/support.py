@@ -117,30 +117,31 @@ def wait_until(condition, seconds=240):
     return found
 
 
-# Kept, since a gloo group that DDP is the last to let go of waits for its threads while holding the GIL they need.
+# If DDP held the last reference to a gloo group, the group's destructor would hang: it waits for its threads while
+# it holds the GIL, which they need. So the groups are kept here.
 _groups = []
 
 
-def work(job, rank=0, size=1, meeting=None, stop_at=None):
-    """One worker's part of a run. Returns a hash of its replica, and what it told."""
+def work(job, rank=0, size=1, rendezvous=None, stop_at=None):
+    """Run one rank of a job. Return a hash of its weights and state, and the events that it emitted."""
     import torch.distributed as dist
 
     from raylm.training import hardware, loop, step
     from raylm.training.distributed import ProcessGroup
 
-    events, learners = [], []
+    events, train_steps = [], []
     build = step.TrainStep.__init__
 
     def remember(self, *arguments):
-        learners.append(self)
+        train_steps.append(self)
         build(self, *arguments)
 
-    def should_stop():  # It is asked before the step is told of.
+    def should_stop():  # The loop asks this before it emits the event of the step that just ended.
         done = [event.step for event in events if isinstance(event, Started | Stepped)]
         return stop_at is not None and bool(done) and done[-1] + 1 >= stop_at
 
     if size > 1:
-        dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=size)
+        dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=size)
     try:
         with patch.object(step.TrainStep, "__init__", remember):
             process_group = ProcessGroup(hardware.local_device(job.config.cluster.device), rank, size)
@@ -149,7 +150,7 @@ def work(job, rank=0, size=1, meeting=None, stop_at=None):
         if size > 1:
             _groups.append(dist.group.WORLD)
             dist.destroy_process_group()
-    tensors = [*learners[0].model.state_dict().values(), *learners[0].state.values()]
+    tensors = [*train_steps[0].model.state_dict().values(), *train_steps[0].state.values()]
     return hashlib.sha256(b"".join(tensor.cpu().numpy().tobytes() for tensor in tensors)).hexdigest(), events
 
 
@@ -165,7 +166,7 @@ class Workshop:
         self.events = []
 
     def settings(self, family="gpt", changes=None):
-        """Twelve steps of seven rows, which no team of two or three divides."""
+        """Twelve steps of seven sequences, which neither two nor three ranks can split evenly."""
         values = {
             "model": {"family": family, **MODELS.get(family, {})},
             "data": {"path": self.corpus, "tokenizer": "char", "seq_len": 24, "validation_fraction": 0.1},
@@ -186,8 +187,8 @@ class Workshop:
         return str(Path(name).absolute())
 
     def job(self, family="gpt", changes=None):
-        draft = JobBuilder.of(self.config(family, changes))
-        return draft.job("test", draft.prepare(map))
+        builder = JobBuilder.of(self.config(family, changes))
+        return builder.job("test", builder.prepare(map))
 
     def train(self, family="gpt", changes=None, workers=1, stop_at=None, run=None):
         """Train, or go on with `run`, under real DDP over gloo. The replicas must end up equal."""
@@ -197,8 +198,8 @@ class Workshop:
             _, self.events = work(job, stop_at=stop_at)
             return job.run
         self.pool = self.pool or ProcessPoolExecutor(4, multiprocessing.get_context("spawn"))
-        meeting = self.folder / f"meeting-{next(self.numbers)}"
-        futures = [self.pool.submit(work, job, rank, workers, meeting, stop_at) for rank in range(workers)]
+        rendezvous = self.folder / f"rendezvous-{next(self.numbers)}"
+        futures = [self.pool.submit(work, job, rank, workers, rendezvous, stop_at) for rank in range(workers)]
         replicas, events = zip(*(future.result(timeout=300) for future in futures), strict=True)
         assert len(set(replicas)) == 1
         self.events = events[0]

@@ -54,23 +54,22 @@ def test_accumulation_does_not_change_the_gradient(workshop, family):
 
 
 @pytest.mark.parametrize("family", CAUSAL)
-def test_very_unequal_rows_are_weighted_by_their_targets(workshop, family):
-    """User report 5. One row has no target at all."""
+def test_very_unequal_sequences_are_weighted_by_their_targets(workshop, family):
+    """One sequence has no target at all."""
     rows = [np.arange(length) % 20 for length in (25, 2, 1, 3, 17, 2, 24, 5)]
     outcomes = []
     for size in (8, 2, 1):
         changes = FP64 | WITHOUT_NOISE.get(family, {}) | {"train.batch_size": 8, "train.micro_batch_size": size}
         job = workshop.job(family, changes)
-        learner = TrainStep(job.blueprint.build(), job.config, ProcessGroup())
-        result = learner.step(learner.load(rows, 0), 0, 1.0)
-        outcomes.append([float(result.sums["loss"]), float(result.sums["targets"]), *result.norms])
+        train_step = TrainStep(job.blueprint.build(), job.config, ProcessGroup())
+        result = train_step.step(train_step.load(rows, 0), 0, 1.0)
+        outcomes.append([float(result.sums["loss"]), float(result.sums["targets"]), *result.grad_norms])
     assert outcomes[0][1] == 71
     assert outcomes[1] == pytest.approx(outcomes[0]) and outcomes[2] == pytest.approx(outcomes[0])
 
 
 @every_family
 def test_evaluation_and_sampling_change_no_training_state(workshop, family):
-    """User report 7."""
     run = workshop.train(family, {"train.eval_every": 2, "train.sample_every": 3, "train.eval_at_start": True})
     assert_same_weights(run.final, workshop.train(family, {"train.eval_every": 0}).final)
     assert len(run.samples_file.read().splitlines()) == 2
@@ -98,8 +97,11 @@ def test_recomputation_keeps_less(family):
 @every_family
 @pytest.mark.parametrize("changes", [{"train.precision": "bf16"}, {"optim.name": "muon"}], ids=str)
 def test_it_trains_in_mixed_precision_and_with_muon(workshop, family, changes):
-    losses = column(workshop.train(family, changes | {"train.steps": 8, "train.micro_batch_size": None}))
-    assert min(losses[4:]) < losses[0]
+    """The validation sequences are fixed, so a model that learned nothing would score the same twice."""
+    steps = 3 if family == "srcn" else 8  # A step of srcn makes three updates.
+    changes = changes | {"train.steps": steps, "train.micro_batch_size": None, "train.eval_every": 0}
+    before, after = column(workshop.train(family, changes | {"train.eval_at_start": True}), "val/loss")
+    assert after < before - 0.1
 
 
 @pytest.mark.slow
@@ -122,7 +124,6 @@ def test_no_position_sees_a_later_token(family):
 @pytest.mark.parametrize("family", CAUSAL)
 @pytest.mark.parametrize("parts", [[1] * 37, [20, 17]], ids=["singly", "20+17"])
 def test_cached_passes_equal_the_full_pass(family, parts):
-    """User report 24."""
     model, ids, cache = random_model(family, seq_len=37, dtype=torch.float64), random_ids(2, 37), Cache()
     torch.testing.assert_close(torch.cat([model(part, cache) for part in ids.split(parts, 1)], 1), model(ids))
 
@@ -143,7 +144,7 @@ def test_a_saved_model_reloads_to_the_same_outputs(workshop, family, monkeypatch
 
     live, publish = [], Checkpointer.publish_final
     monkeypatch.setattr(
-        Checkpointer, "publish_final", lambda self, at: (live.append(self.learner.model), publish(self, at))
+        Checkpointer, "publish_final", lambda self, at: (live.append(self.train_step.model), publish(self, at))
     )
     model, ids = raylm.load(workshop.train(family, {"train.steps": 4}).final), random_ids(2, 24, 20)
     assert torch.equal(model.module(ids), live[0].eval()(ids))

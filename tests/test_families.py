@@ -27,7 +27,6 @@ class TestSampling:
         return [counts[id] / 200_000 for id in range(len(chances))]
 
     def test_rare_tokens_come_as_often_as_they_should(self):
-        """User report 25."""
         assert self.draws([0.9, 0.098, 0.002]) == pytest.approx([0.9, 0.098, 0.002], rel=0.15)
 
     @pytest.mark.parametrize(
@@ -90,14 +89,13 @@ class TestMoE:
 
     @pytest.mark.parametrize("rotation_steps", [0, 2])
     def test_experts_without_tokens_hang_nothing(self, workshop, rotation_steps):
-        """User report 22. Each worker has four tokens, in two micro-batches."""
+        """Each worker has four tokens, in two micro-batches."""
         changes = {"model.experts": 16, "model.experts_per_token": 1, "model.rotation_steps": rotation_steps}
         changes |= {"data.seq_len": 2, "train.batch_size": 4, "train.micro_batch_size": 1, "train.steps": 5}
         changes |= {"data.validation_fraction": 0, "train.precision": "fp64"}
         assert_same_weights(workshop.train("moe", changes, 2).final, workshop.train("moe", changes).final, 1e-8)
 
     def test_loads_and_bias_are_the_same_with_recomputation_and_workers(self, workshop):
-        """User report 23."""
         changes = {"train.steps": 1, "model.experts": 5}
         runs = [workshop.train("moe", changes | {"train.recompute": on}, n) for on in (False, True) for n in (1, 2)]
         loads = torch.tensor([runs[0].metrics[0][f"moe/load/{n}"] for n in range(5)]) * 7 * 24 * 2
@@ -170,7 +168,6 @@ class TestDenoiser:
 
     @pytest.mark.parametrize("policy", ["confidence", "left_to_right", "adaptive"])
     def test_filling_leaves_no_mask_and_no_end_in_a_gap(self, policy):
-        """User report 25."""
         model = random_model("denoiser", vocab_size=3)
         gap = model.generate([0, 1], Filling(gap=15, passes=4, policy=policy, temperature=9), suffix=[1])
         assert len(gap) == 15 and set(gap) == {0, 1}

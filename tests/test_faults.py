@@ -37,7 +37,7 @@ def halve(file):
 @pytest.mark.parametrize("damage", [halve, Path.unlink], ids=["halved", "missing"])
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "manifest.json"])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_used(workshop, name, damage):
-    """User report 17. Step 10 is newer than step 8, though its name sorts first."""
+    """Step 10 is newer than step 8, though its name sorts first."""
     run = workshop.train(changes=OFTEN, stop_at=10)
     damage(Path(run.path, "checkpoints/step-10", name))
     with open(run.metrics_file.path, "a") as metrics:
@@ -59,7 +59,7 @@ def test_best_is_restored_from_a_checkpoint_that_pruning_spares(workshop, overfi
 
 @pytest.mark.parametrize("room", [100, 30_000, 100_000], ids=["metrics", "weights", "optimizer"])
 def test_disk_use_is_bounded_and_a_full_disk_leaves_the_last_checkpoint(workshop, room):
-    """User report 18. The kernel refuses the writes, by a limit on the size of files."""
+    """The kernel refuses the writes, by a limit on the size of files."""
     changes = {"train.checkpoint_every": 1, "train.steps": 22, "train.eval_every": 0}
     run = workshop.train(changes=changes, stop_at=9)
     workshop.train(changes=changes, run=run, stop_at=20)
@@ -137,7 +137,6 @@ def test_a_newer_format_is_refused_by_name(workshop, file, kind):
 
 
 def test_paths_that_a_worker_cannot_see_are_reported_before_training(workshop):
-    """User report 26."""
     job = workshop.job()
     job.run.open(job)
     for blind in (

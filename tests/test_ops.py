@@ -110,7 +110,7 @@ def test_orthogonalize(agree, shape):
 
 
 def test_muon_is_torchs_but_for_its_bfloat16():
-    from raylm.training.optimizers import Muon
+    from raylm.training.muon import Muon
 
     torch.manual_seed(0)
     ours = [torch.nn.Parameter(torch.randn(shape)) for shape in [(8, 24), (8, 24), (24, 8)]]

@@ -11,19 +11,19 @@ import raylm
 from raylm.errors import Diverged, UserError
 from raylm.models.gpt import GPT
 from raylm.settings.config import OptimSettings
-from raylm.training import loop
 from raylm.training.events import Notice
+from raylm.training.prefetch import prefetched
 from raylm.training.schedule import lr_scale
 from tests.support import assert_same_weights, column, results, sentences, weights, write_jsonl
 
 
 @pytest.mark.parametrize("workers", [2, 3])
 def test_the_number_of_workers_changes_only_rounding(workshop, workers):
-    alone, process_group = workshop.trained(), workshop.trained(workers=workers)
-    assert column(process_group) == pytest.approx(column(alone), abs=1e-5)
-    assert process_group.report["val"] == pytest.approx(alone.report["val"], abs=1e-4)
-    assert process_group.report["val"]["targets"] == alone.report["val"]["targets"]
-    assert process_group.report["workers"] == workers
+    alone, several = workshop.trained(), workshop.trained(workers=workers)
+    assert column(several) == pytest.approx(column(alone), abs=1e-5)
+    assert several.report["val"] == pytest.approx(alone.report["val"], abs=1e-4)
+    assert several.report["val"]["targets"] == alone.report["val"]["targets"]
+    assert several.report["workers"] == workers
 
 
 def test_a_worker_without_a_micro_batch_adds_nothing(workshop):
@@ -33,7 +33,7 @@ def test_a_worker_without_a_micro_batch_adds_nothing(workshop):
 
 @pytest.mark.parametrize(("workers", "stop_at"), [(1, 9), (1, 10), (3, 9)])
 def test_a_resume_near_an_epochs_end_is_bit_exact(workshop, workers, stop_at):
-    """User report 1: 100 rows, three epochs, stopped at row 90 and exactly at the epoch's end."""
+    """100 rows, three epochs, stopped at row 90 and exactly at the epoch's end."""
     changes = {"data.max_tokens": 2401, "train.batch_size": 10, "train.steps": None, "train.epochs": 3}
     unbroken = workshop.trained(changes=changes, workers=workers)
     assert unbroken.report["steps"] == 30
@@ -46,7 +46,6 @@ def test_a_resume_near_an_epochs_end_is_bit_exact(workshop, workers, stop_at):
 
 @pytest.mark.parametrize("family", ["gpt", "denoiser"])
 def test_a_run_goes_on_at_other_worker_counts(workshop, family):
-    """User report 3."""
     changes = {"train.batch_size": 12}
     run = workshop.train(family, changes, workers=2, stop_at=3)
     workshop.train(family, changes, workers=3, stop_at=7, run=run)
@@ -56,7 +55,6 @@ def test_a_run_goes_on_at_other_worker_counts(workshop, family):
 
 @pytest.mark.parametrize("rows", [7, 2])
 def test_validation_counts_each_row_once_at_any_worker_count(workshop, rows):
-    """User report 6."""
     Path("held.txt").write_text("x" * (rows * 24 - 5))
     changes = {"data.validation_path": "held.txt", "train.steps": 1}
     reports = [workshop.train(changes=changes, workers=workers).report["val"] for workers in (1, 2, 3)]
@@ -66,13 +64,11 @@ def test_validation_counts_each_row_once_at_any_worker_count(workshop, rows):
 
 @pytest.mark.parametrize("workers", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_inputs_of_very_unequal_size_keep_the_workers_in_step(workshop, workers):
-    """User report 8."""
     paths = [write_jsonl(f"{count}.jsonl", sentences(count, seed=count)) for count in (1, 7, 500)]
     assert workshop.train(changes={"data.path": paths, "train.steps": 5}, workers=workers).report["steps"] == 5
 
 
 def test_a_corpus_that_runs_out_starts_again_and_says_so(workshop):
-    """User report 9."""
     run = workshop.train(changes={"data.max_tokens": 400, "train.steps": None, "train.tokens": 2000})
     assert run.report["tokens"] == 12 * 7 * 24 and run.report["epochs"] > 5
     assert any(isinstance(event, Notice) and "Epoch 1 ended" in event.text for event in workshop.events)
@@ -92,15 +88,26 @@ def test_the_log_and_the_report_hold_true_figures(workshop):
     assert report["best"]["val_loss"] == min(column(run, "val/loss"))
 
 
+def token_stream(dataset, split, source=""):
+    return torch.cat([torch.tensor(shard.tokens.astype(int)) for shard in dataset.mapped(split, source)])
+
+
+def stream_logits(model, stream):
+    """The logits for every token but the first, from consecutive sequences of 24 tokens."""
+    sequences = [stream[start : start + 25] for start in range(0, len(stream) - 1, 24)]
+    return torch.cat([model.logits(sequence[:-1].tolist()) for sequence in sequences])
+
+
+def token_losses(model, stream):
+    return torch.nn.functional.cross_entropy(stream_logits(model, stream), stream[1:], reduction="none")
+
+
 def test_validation_agrees_with_a_sum_by_hand(workshop):
     job, run = workshop.job(), workshop.trained()
     model = raylm.load(run.final)
-    stream, training = (
-        torch.cat([torch.tensor(shard.tokens.astype(int)) for shard in job.dataset.mapped(split, "")])
-        for split in ("validation", "train")
-    )
-    rows = [stream[start : start + 25] for start in range(0, len(stream) - 1, 24)]
-    logits = torch.cat([model.logits(row[:-1].tolist()) for row in rows])
+    stream = token_stream(job.dataset, "validation")
+    training = token_stream(job.dataset, "train")
+    logits = stream_logits(model, stream)
     counts = torch.bincount(training, minlength=logits.shape[1]) + 1.0
     loss = torch.nn.functional.cross_entropy(logits, stream[1:]).item()
     text = model.decode(stream.tolist()).replace("<|endoftext|>", "")
@@ -132,15 +139,15 @@ def test_without_validation_the_final_weights_are_the_best(workshop):
 
 
 @pytest.mark.parametrize("schedule", ["one-cycle", "one-cycle-linear"])
-@pytest.mark.parametrize("share", [0.05, 0.123])
-def test_one_cycle_is_torchs(schedule, share):
+@pytest.mark.parametrize("fraction", [0.05, 0.123])
+def test_one_cycle_is_torchs(schedule, fraction):
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1.0)
     shape = "linear" if "linear" in schedule else "cos"
     theirs = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 1.0, 200, None, None, share, shape, False, div_factor=100, final_div_factor=0.1
+        optimizer, 1.0, 200, None, None, fraction, shape, False, div_factor=100, final_div_factor=0.1
     )
     for step in range(200):
-        assert lr_scale(OptimSettings(schedule=schedule, warmup=share), step, 200) == pytest.approx(
+        assert lr_scale(OptimSettings(schedule=schedule, warmup=fraction), step, 200) == pytest.approx(
             theirs.get_last_lr()[0]
         )
         optimizer.step()
@@ -269,6 +276,16 @@ def test_training_longer_from_before_the_decay_equals_a_longer_run(workshop):
         workshop.train(changes={"train.resume_from": short.path, "train.steps": 9})
 
 
+def test_a_run_begun_with_init_from_can_be_trained_longer_with_resume_from(workshop):
+    corpus = write_jsonl("other.jsonl", sentences(60, seed=5))
+    changes = {"data.path": corpus, "optim.schedule": "wsd", "optim.decay": 0.25}
+    begun = changes | {"train.init_from": workshop.trained().path}
+    short = workshop.train(changes=begun)
+    longer = workshop.train(changes=changes | {"train.steps": 20, "train.resume_from": short.path})
+    assert longer.metrics[0]["step"] == 10
+    assert_same_weights(longer.final, workshop.train(changes=begun | {"train.steps": 20}).final)
+
+
 def test_a_mixture_reports_each_source(workshop):
     digits = write_jsonl("digits.jsonl", [f"{number} 0123456789" * 4 for number in range(60)])
     mixture = {"words": {"path": workshop.corpus, "weight": 3}, "digits": {"path": digits}}
@@ -278,21 +295,24 @@ def test_a_mixture_reports_each_source(workshop):
     last, dataset = run.metrics[-1], workshop.job(changes=changes).dataset
     for source, drawn in (("words", 72), ("digits", 24)):
         assert last[f"train/{source}/epochs"] == drawn / ((dataset.totals("train", source)["tokens"] - 1) // 24)
-    low, high = sorted([last["val/words/loss"], last["val/digits/loss"]])
-    assert low < last["val/loss"] < high
+
+    model = raylm.load(run.final)
+    losses = {source: token_losses(model, token_stream(dataset, "validation", source)) for source in mixture}
+    for source in mixture:
+        assert last[f"val/{source}/loss"] == pytest.approx(losses[source].mean().item(), rel=1e-5)
+    assert last["val/loss"] == pytest.approx(torch.cat(list(losses.values())).mean().item(), rel=1e-5)
 
 
 def test_prefetching_keeps_the_order():
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(1) as pool:
-        assert list(loop.prefetched(pool, str, range(3, 7))) == ["3", "4", "5", "6"]
-        assert list(loop.prefetched(pool, str, range(0))) == []
+        assert list(prefetched(pool, str, range(3, 7))) == ["3", "4", "5", "6"]
+        assert list(prefetched(pool, str, range(0))) == []
 
 
 @pytest.mark.slow
 def test_compiled_and_plain_runs_take_each_others_checkpoints(workshop):
-    """User report 19."""
     changes = {"model.dropout": 0, "model.layers": 1, "train.batch_size": 8}
     run = workshop.train(changes=changes | {"train.compile": True}, workers=2, stop_at=4)
     workshop.train(changes=changes, stop_at=8, run=run)

@@ -227,16 +227,16 @@ def test_srcn_trained_in_windows():
 
     vectors, model, batch = srcn()
     config = Config(optim=recipe.load("srcn-full").optim, train={"batch_size": len(batch.inputs)})
-    learner, before = TrainStep(model, config, ProcessGroup()), vectors.under("weight.", SRCN_NAMES)
-    learner.state = {"threshold": vectors["input.threshold"]}
+    train_step, before = TrainStep(model, config, ProcessGroup()), vectors.under("weight.", SRCN_NAMES)
+    train_step.state = {"threshold": vectors["input.threshold"]}
     updates, losses = [], []
     for window in model.updates(list(vectors["input.tokens"].numpy()), None):
         targets = window.targets.where(window.targets != 0, -1)
         updates.append(Update(int((targets != -1).sum()), [Batch(window.inputs, targets, window.position)]))
     model.after_update = lambda sums: losses.append(sums["loss"])
-    result = learner.step(updates, 0, 1.0)
+    result = train_step.step(updates, 0, 1.0)
     counts = torch.tensor([update.targets for update in updates])
     close_relative(torch.stack(losses) / counts, vectors["expect.train.loss"])
-    close_relative(torch.tensor(result.norms), vectors["expect.train.grad_norm"])
+    close_relative(torch.tensor(result.grad_norms), vectors["expect.train.grad_norm"])
     deltas = {name: parameter - before[name] for name, parameter in model.named_parameters()}
     close_relative(deltas, vectors.under("expect.train.delta.", SRCN_NAMES), 1e-2)
