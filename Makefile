@@ -1,27 +1,36 @@
 PYTHON ?= python3
 BIN = .venv/bin
+INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: demo test quick lint docs
 
-demo: .venv  ## Train gpt-tiny on the built-in corpus through Ray, then print a sample.
+demo: .venv/has-raylm  ## Train gpt-tiny on the built-in corpus through Ray, then print a sample.
 	$(BIN)/raylm pretrain gpt-tiny run.dir=runs/demo
 	$(BIN)/raylm generate runs/demo --prompt "def " --max-tokens 80 --temperature 0.7
 
-test: lint  ## Everything, with real Ray processes.
+test: lint  ## Run every check and test, with real Ray processes.
 	$(BIN)/pytest -n 2 --dist loadgroup
 
-quick: .venv  ## What needs no Ray, compiler or download.
+quick: .venv/has-test-tools  ## Run the tests that need no Ray, compiler or download.
 	$(BIN)/pytest -n 2 -m "not ray and not slow"
 
-lint: .venv
+lint: .venv/has-test-tools  ## Check style, types and the layers of imports.
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-docs: .venv
+docs: .venv/has-raylm  ## Rewrite docs/settings.md from the code.
 	$(BIN)/python docs/write_settings.py
 
-.venv: pyproject.toml constraints.txt
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[test]" || (touch -t 200001010000 .venv; false)
-	touch .venv
+
+# Each of these files records an install that succeeded. The demo needs only the first.
+.venv/has-raylm: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
+	touch $@
+
+.venv/has-test-tools: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[test]"
+	touch $@ .venv/has-raylm
