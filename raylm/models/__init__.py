@@ -1,1 +1,5 @@
-"""The family contract and the families. They know nothing of files or of Ray."""
+"""The model families. A family is an architecture together with its loss, its evaluation and its way of sampling.
+
+`family.py` defines `Family`, the interface that the training loop uses. `gpt`, `moe`, `denoiser`, `rwkv7` and `srcn`
+implement it, and `own` loads a user's implementation. Nothing here knows about Ray or about how runs are stored.
+"""

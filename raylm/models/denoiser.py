@@ -1,4 +1,20 @@
-"""A bidirectional Transformer that restores masked tokens, told what share of them is masked."""
+"""The `denoiser` family: a bidirectional Transformer that restores masked tokens.
+
+Training masks part of each sequence, either at scattered positions or from some position to the end. The model is told
+the noise level, which is the fraction of tokens that are masked. The loss is the cross-entropy at the masked positions.
+It is not a likelihood or a bound on one, so there is no perplexity. Generation starts from masks and fills them in over
+several passes.
+
+Source: this reproduces a small masked-denoising model for TinyStories, called "the original" below. It fills masks on
+the cosine schedule of Chang et al., "MaskGIT: Masked Generative Image Transformer" (2022).
+
+Shapes:
+    ids     [batch, length]: the start token, then tokens and masks, then padding
+    x       [batch, length, width], the residual stream
+    noise   [batch], between 0 and 1
+    time    [batch, width], the embedded noise level; diffusion models call the noise level "time"
+    keys    [batch, length], true where the id is not padding
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,32 +25,50 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raylm.errors import UserError
-from raylm.models.family import Batch, Cache, Family, Group, Outcome, State, Sums
-from raylm.models.layers import GatedMLP, RMSNorm, advance, attend
-from raylm.models.sampling import choose
-from raylm.ops import rotary, wide
+from raylm.models.family import TRAINING_FLOPS_PER_MULTIPLY_ADD, Family
+from raylm.models.layers import GatedMLP, RMSNorm, attend, check_context
+from raylm.models.sampling import sample_tokens
+from raylm.models.structures import Batch, Cache, Group, Outcome, State, Sums
+from raylm.ops import upcast
 from raylm.ops.cross_entropy import IGNORED, cross_entropy, head_loss
+from raylm.ops.rotary import apply_rotary, rotary_frequencies, rotary_table
 from raylm.settings.families import DenoiserSettings
 from raylm.settings.sampling import Filling, Sampling
 from raylm.vocabulary import Vocabulary
 
+# The original's sizes and initialisation, which are the usual ones for a Transformer.
+MLP_EXPANSION = 4
+ROPE_BASE = 10000.0
+INIT_STD = 0.02
+
+# The noise level is embedded like the timestep of a diffusion model with 1,000 steps, in sinusoids whose frequencies
+# fall from 1 to 1 / 10,000.
+NOISE_SCALE = 1000
+NOISE_FREQUENCY_BASE = 10000.0
+
+SPECIAL_TOKENS = 3  # Padding, start and mask.
+
+# Evaluation masks at the original's three rates, and with its fixed seed.
 EVALUATION_RATES = (0.15, 0.5, 0.85)
 EVALUATION_SEED = 2718
-_SCORES = ("loss", "accuracy", "top5_accuracy", "unigram_loss", "unigram_accuracy")
+_METRICS = ("loss", "accuracy", "top5_accuracy", "unigram_loss", "unigram_accuracy")
 
 
-def noise_code(noise: Tensor, width: int) -> Tensor:
+def embed_noise(noise: Tensor, width: int) -> Tensor:
+    """Map noise levels [batch] to sinusoidal embeddings [batch, width]: all sines first, and then all cosines."""
     half = width // 2
-    rates = 10000.0 ** (-torch.arange(half, device=noise.device, dtype=noise.dtype) / max(half - 1, 1))
-    angles = 1000 * noise[:, None] * rates
-    return torch.cat([angles.sin(), angles.cos()], 1)
+    exponents = -torch.arange(half, device=noise.device, dtype=noise.dtype) / max(half - 1, 1)
+    frequencies = NOISE_FREQUENCY_BASE**exponents
+    angles = NOISE_SCALE * noise[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
 
 
-def scattered(length: int, rate: float, random: np.random.Generator) -> np.ndarray:
-    picked = random.random(length) < rate
-    if not picked.any():
-        picked[random.integers(length)] = True
-    return picked
+def scattered_mask(length: int, rate: float, random: np.random.Generator) -> np.ndarray:
+    """Return a boolean array that masks each position with probability `rate`, and always at least one."""
+    is_masked = random.random(length) < rate
+    if not is_masked.any():
+        is_masked[random.integers(length)] = True
+    return is_masked
 
 
 class Block(nn.Module):
@@ -42,161 +76,252 @@ class Block(nn.Module):
         super().__init__()
         self.heads = heads
         self.time = nn.Linear(width, width, bias=False)
-        self.attention_norm, self.mlp_norm = RMSNorm(width), RMSNorm(width)
-        self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
-        self.mlp = GatedMLP(width, 4 * width)
+        self.attention_norm = RMSNorm(width)
+        self.mlp_norm = RMSNorm(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.mlp = GatedMLP(width, MLP_EXPANSION * width)
 
-    def forward(self, x: Tensor, time: Tensor, turns: Tensor, keys: Tensor) -> Tensor:
+    def forward(self, x: Tensor, time: Tensor, rotary: Tensor, keys: Tensor) -> Tensor:
         x = x + self.time(time)[:, None]
-        qk, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3 * self.heads, -1)).split(2 * self.heads, 2)
-        q, k = rotary.rotate(qk, turns).chunk(2, 2)
+
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3 * self.heads, -1))
+        qk, v = qkv.split([2 * self.heads, self.heads], dim=2)
+        q, k = apply_rotary(qk, rotary).chunk(2, dim=2)
         x = x + self.out(attend(q, k, v, keys=keys).flatten(2))
+
         return x + self.mlp(self.mlp_norm(x))
 
 
 class Denoiser(Family):
     is_causal = False
-    sampling = Filling(max_tokens=64, temperature=0.5, top_k=40)
+    sampling = Filling(max_tokens=64, temperature=0.5, top_k=40)  # The original's defaults.
     settings: DenoiserSettings
 
     def __init__(self, settings: DenoiserSettings, vocabulary: Vocabulary, seq_len: int) -> None:
         super().__init__(settings, vocabulary, seq_len)
+        # The special tokens come after the tokenizer's ids, so any tokenizer works and no text can produce them.
+        self.pad_id = vocabulary.size
+        self.start_id = vocabulary.size + 1
+        self.mask_id = vocabulary.size + 2
+
         width = settings.width
-        # Its three markers come after the tokenizer's ids, so any tokenizer serves and no text can spell them.
-        self.pad_id, self.start_id, self.mask_id = range(vocabulary.size, vocabulary.size + 3)
-        self.frequencies = rotary.frequencies(width // settings.heads, 10000.0)
-        self.embedding = nn.Embedding(vocabulary.size + 3, width)
+        self.frequencies = rotary_frequencies(width // settings.heads, ROPE_BASE)
+        self.embedding = nn.Embedding(vocabulary.size + SPECIAL_TOKENS, width)
         self.positions = nn.Embedding(seq_len, width)
         self.time_mlp = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
         self.blocks = nn.ModuleList(Block(width, settings.heads) for _ in range(settings.layers))
         self.norm = RMSNorm(width)
+
         for name, parameter in self.named_parameters():
             if name.endswith("bias"):
                 nn.init.zeros_(parameter)
+            elif name.endswith(("out.weight", "down.weight")):  # As in GPT-2, the residual projections start smaller.
+                nn.init.normal_(parameter, std=INIT_STD / math.sqrt(2 * settings.layers))
             elif parameter.ndim == 2:
-                into_stream = name.endswith(("out.weight", "down.weight"))
-                nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * settings.layers) if into_stream else 0.02)
+                nn.init.normal_(parameter, std=INIT_STD)
 
     def features(self, ids: Tensor, cache: Cache | None = None, noise: Tensor | None = None) -> Tensor:
-        """The noise level is the share of a row's tokens that is masked, unless it is given."""
+        """Unless `noise` is given, it is the fraction of each sequence's tokens that is masked. No cache is used."""
         length = ids.shape[1]
-        advance(None, length, self.context)
-        x, keys = self.embedding(ids) + self.positions.weight[:length], ids != self.pad_id
+        check_context(length, self.context)
+        x = self.embedding(ids) + self.positions.weight[:length]
+        keys = ids != self.pad_id
+
         if noise is None:
-            noise = (ids == self.mask_id).sum(1).to(x.dtype) / (keys & (ids != self.start_id)).sum(1).clamp(min=1)
-        time = self.time_mlp(noise_code(noise, self.settings.width))
-        turns = rotary.turns(self.frequencies, 0, length, x)
+            masked_count = (ids == self.mask_id).sum(1)
+            maskable_count = (keys & (ids != self.start_id)).sum(1)
+            noise = masked_count.to(x.dtype) / maskable_count.clamp(min=1)
+        time = self.time_mlp(embed_noise(noise, self.settings.width))
+
+        rotary = rotary_table(self.frequencies, start=0, length=length, like=x)
         for block in self.blocks:
-            x = self.run(block, x, time, turns, keys)
+            x = self.run(block, x, time, rotary, keys)
         return self.norm(x)
 
     def logits(self, features: Tensor) -> Tensor:
         return F.linear(features, self.embedding.weight)
 
     def flops_per_token(self) -> float:
-        """The maps of the noise level run once a row, and the output product on masked tokens only."""
+        """Count the head at masked positions only. The noise level's layers run once per sequence, and are left out."""
         settings = self.settings
-        scattered_rate = (settings.mask_rate_min + settings.mask_rate_max) / 2
-        masked = settings.suffix_share / 2 + (1 - settings.suffix_share) * scattered_rate
-        blocks = settings.layers * (16 * settings.width**2 + 2 * self.seq_len * settings.width)
-        return 6.0 * (blocks + masked * self.embedding.weight.numel())
+        mean_scattered_rate = (settings.mask_rate_min + settings.mask_rate_max) / 2
+        # A masked suffix covers half of its sequence on average.
+        masked_fraction = settings.suffix_share / 2 + (1 - settings.suffix_share) * mean_scattered_rate
+        head = masked_fraction * self.embedding.weight.numel()
+
+        # Attention has four square projections, and two products over the whole sequence. The MLP has three matrices.
+        projections = (4 + 3 * MLP_EXPANSION) * settings.width**2
+        attention = 2 * self.seq_len * settings.width
+        return TRAINING_FLOPS_PER_MULTIPLY_ADD * (settings.layers * (projections + attention) + head)
 
     def parameter_groups(self) -> list[Group]:
+        """As in the original, weight decay applies to every parameter."""
         return [Group("all", list(self.parameters()))]
 
     def hidden_matrices(self) -> list[Tensor]:
         return [parameter for parameter in self.blocks.parameters() if parameter.ndim == 2]
 
     def input_tables(self) -> list[Tensor]:
+        """The token embedding is left out, because it is also the output matrix."""
         return [self.positions.weight]
 
+    # Training.
+
     def masked(self, rows: Sequence[np.ndarray], picks: Sequence[np.ndarray]) -> Batch:
-        inputs = np.full((len(rows), 1 + max(map(len, rows))), self.pad_id, np.int64)
-        targets = np.full_like(inputs, IGNORED)
+        """Make a batch in which the positions that are true in `picks` are masked, and are the only targets."""
+        longest = max(len(sequence) for sequence in rows)
+        inputs = np.full((len(rows), 1 + longest), self.pad_id, np.int64)
         inputs[:, 0] = self.start_id
-        for number, (row, picked) in enumerate(zip(rows, picks, strict=True)):
-            inputs[number, 1 : 1 + len(row)] = np.where(picked, self.mask_id, row.astype(np.int64))
-            targets[number, 1 : 1 + len(row)] = np.where(picked, row.astype(np.int64), IGNORED)
+        targets = np.full_like(inputs, IGNORED)
+
+        for index, (sequence, is_masked) in enumerate(zip(rows, picks, strict=True)):
+            ids = sequence.astype(np.int64)
+            after_start = slice(1, 1 + len(ids))
+            inputs[index, after_start] = np.where(is_masked, self.mask_id, ids)
+            targets[index, after_start] = np.where(is_masked, ids, IGNORED)
         return Batch(torch.from_numpy(inputs), torch.from_numpy(targets))
 
     def updates(self, rows: Sequence[np.ndarray], random: np.random.Generator) -> list[Batch]:
-        def pick(length: int) -> np.ndarray:
-            if random.random() < self.settings.suffix_share:
-                return np.arange(length) >= random.integers(length)
-            return scattered(length, random.uniform(self.settings.mask_rate_min, self.settings.mask_rate_max), random)
+        masks = [self._draw_training_mask(len(sequence), random) for sequence in rows]
+        return [self.masked(rows, masks)]
 
-        return [self.masked(rows, [pick(len(row)) for row in rows])]
+    def _draw_training_mask(self, length: int, random: np.random.Generator) -> np.ndarray:
+        if random.random() < self.settings.suffix_share:
+            suffix_start = random.integers(length)
+            return np.arange(length) >= suffix_start
+        rate = random.uniform(self.settings.mask_rate_min, self.settings.mask_rate_max)
+        return scattered_mask(length, rate, random)
 
     def objective(self, batch: Batch, state: State) -> Outcome:
         objective, loss = head_loss(self.features(batch.inputs), self.embedding.weight, batch.targets)
         return Outcome(objective, {"loss": loss}, state)
 
+    # Evaluation.
+
     def evaluate(self, rows: Sequence[np.ndarray], numbers: Sequence[int], unigram: Tensor) -> Sums:
-        """The masks follow from the rate and the row's number alone, so all runs are scored on the same ones."""
-        sums = {name: unigram.new_zeros(len(EVALUATION_RATES)) for name in (*_SCORES, "targets")}
+        """Return sums with one entry for each of EVALUATION_RATES.
+
+        A mask depends only on the rate and on the sequence's index in its split, so all runs get the same masks.
+        """
+        sums = {name: unigram.new_zeros(len(EVALUATION_RATES)) for name in (*_METRICS, "targets")}
         for index, rate in enumerate(EVALUATION_RATES):
-            randoms = (np.random.default_rng([EVALUATION_SEED, index, number]) for number in numbers)
-            picks = [scattered(len(row), rate, random) for row, random in zip(rows, randoms, strict=True)]
-            batch = self.masked(rows, picks).map(lambda tensor: tensor.to(self.device))
-            scored = batch.targets != IGNORED
-            for logits, targets in self.logits_in_chunks(self.features(batch.inputs)[scored], batch.targets[scored]):
-                likelier = (logits > logits.gather(1, targets[:, None])).sum(1)
+            masks = [
+                scattered_mask(len(sequence), rate, np.random.default_rng([EVALUATION_SEED, index, number]))
+                for sequence, number in zip(rows, numbers, strict=True)
+            ]
+            batch = self.masked(rows, masks).map(lambda tensor: tensor.to(self.device))
+            is_scored = batch.targets != IGNORED
+            features = self.features(batch.inputs)
+
+            for logits, targets in self.logits_in_chunks(features[is_scored], batch.targets[is_scored]):
+                likelier_tokens = (logits > logits.gather(1, targets[:, None])).sum(1)
                 sums["loss"][index] += cross_entropy(logits, targets)
-                sums["accuracy"][index] += (likelier == 0).sum()
-                sums["top5_accuracy"][index] += (likelier < 5).sum()
+                sums["accuracy"][index] += (likelier_tokens == 0).sum()
+                sums["top5_accuracy"][index] += (likelier_tokens < 5).sum()
                 sums["unigram_loss"][index] -= unigram[targets].sum()
                 sums["unigram_accuracy"][index] += (targets == unigram.argmax()).sum()
                 sums["targets"][index] += len(targets)
         return sums
 
     def evaluation_metrics(self, sums: Sums) -> dict[str, float]:
-        """Plain means over the three rates, and each rate's own. The loss is no likelihood, so has no perplexity."""
-        by_rate = {name: sums[name] / sums["targets"] for name in _SCORES}
+        """Report each metric as its unweighted mean over the mask rates, and also for each rate."""
+        by_rate = {name: sums[name] / sums["targets"] for name in _METRICS}
         metrics = {name: float(values.mean()) for name, values in by_rate.items()}
         metrics["targets"] = round(float(sums["targets"].sum()))
+
         for index, rate in enumerate(EVALUATION_RATES):
-            metrics |= {f"mask_{rate}/{name}": float(values[index]) for name, values in by_rate.items()}
+            for name, values in by_rate.items():
+                metrics[f"mask_{rate}/{name}"] = float(values[index])
             metrics[f"mask_{rate}/targets"] = round(float(sums["targets"][index]))
         return metrics
 
+    # Generation.
+
     def fill(self, ids: list[int], sampling: Filling, random: torch.Generator, may_end: bool) -> Iterator[list[int]]:
-        """The row after each pass, until no mask is left. Known tokens never change."""
-        row = torch.tensor(ids)
-        total = int((row == self.mask_id).sum())
-        passes = min(sampling.passes, total)
-        banned = self.never_sampled(self.mask_id + 1) + [self.vocabulary.end_id] * (not may_end)
-        for done in range(1, passes + 1):
-            masks = (row == self.mask_id).nonzero()[:, 0]
-            if not len(masks):
+        """Fill the masks in `ids`, and yield the sequence after each pass. Tokens that are known never change.
+
+        Each pass proposes a token for every mask, and keeps some of the proposals. `may_end` allows the end id.
+        """
+        sequence = torch.tensor(ids)
+        total_masks = int((sequence == self.mask_id).sum())
+        passes = min(sampling.passes, total_masks)
+        excluded_ids = list(self.never_sampled(self.vocabulary.size + SPECIAL_TOKENS))
+        if not may_end:
+            excluded_ids.append(self.vocabulary.end_id)
+
+        for pass_number in range(1, passes + 1):
+            masked_positions = (sequence == self.mask_id).nonzero()[:, 0]
+            if len(masked_positions) == 0:
                 return
-            logits = wide(self.logits(self.features(row[None].to(self.device))[0, masks])).cpu()
-            logits[:, banned] = -math.inf
-            proposals = choose(logits, sampling, random, seen=row.tolist())
+
+            features = self.features(sequence[None].to(self.device))[0, masked_positions]
+            logits = upcast(self.logits(features)).cpu()
+            logits[:, excluded_ids] = -math.inf
+            proposals = sample_tokens(logits, sampling, random, seen=sequence.tolist())
             confidence = logits.softmax(-1).gather(1, proposals[:, None])[:, 0]
-            left = min(len(masks) - 1, math.floor(total * math.cos(math.pi * done / (2 * passes))))
-            count = len(masks) - (left if done < passes else 0)
-            if sampling.policy == "adaptive":
-                count = max(count, int((confidence >= sampling.threshold).sum()))
-            by_confidence = confidence.argsort(descending=True, stable=True)
-            fixed = torch.arange(count) if sampling.policy == "left_to_right" else by_confidence[:count]
-            row[masks[fixed]] = proposals[fixed]
-            yield row.tolist()
+
+            masks_to_leave = _masks_left_after(pass_number, passes, total_masks)
+            scheduled_count = max(1, len(masked_positions) - masks_to_leave)
+            kept = _proposals_to_keep(confidence, scheduled_count, sampling)
+            sequence[masked_positions[kept]] = proposals[kept]
+            yield sequence.tolist()
 
     def generate(self, prompt: list[int], sampling: Sampling, suffix: list[int] | None = None) -> list[int]:
+        """Fill a gap of `sampling.gap` tokens before the suffix or, without a suffix, continue the prompt."""
         assert isinstance(sampling, Filling)
-        random, end_id = torch.Generator().manual_seed(sampling.seed), self.vocabulary.end_id
-        if suffix is not None:
-            row = [self.start_id, *prompt, *[self.mask_id] * sampling.gap, *suffix, end_id]
-            if len(row) > self.seq_len:
-                raise UserError(f"Prompt, gap and suffix take {len(row)} of {self.seq_len} positions. Shorten them.")
-            *_, filled = self.fill(row, sampling, random, may_end=False)
-            return filled[1 + len(prompt) :][: sampling.gap]
-        new: list[int] = []
-        while len(new) < sampling.max_tokens:
-            size = min(sampling.block, sampling.max_tokens - len(new), self.seq_len - 2)
-            latest = (prompt + new)[-(self.seq_len - 1 - size) :]
-            *_, filled = self.fill([self.start_id, *latest, *[self.mask_id] * size], sampling, random, may_end=True)
-            new += filled[-size:]
-            if sampling.stop_at_end and end_id in new:
-                return new[: new.index(end_id)]
-        return new
+        generator = torch.Generator().manual_seed(sampling.seed)
+        if suffix is None:
+            return self._continue_prompt(prompt, sampling, generator)
+        return self._fill_gap(prompt, suffix, sampling, generator)
+
+    def _fill_gap(
+        self, prompt: list[int], suffix: list[int], sampling: Filling, generator: torch.Generator
+    ) -> list[int]:
+        gap = [self.mask_id] * sampling.gap
+        ids = [self.start_id, *prompt, *gap, *suffix, self.vocabulary.end_id]
+        if len(ids) > self.seq_len:
+            raise UserError(f"Prompt, gap and suffix take {len(ids)} of {self.seq_len} positions. Shorten them.")
+
+        *_, filled = self.fill(ids, sampling, generator, may_end=False)
+        gap_start = 1 + len(prompt)
+        return filled[gap_start : gap_start + sampling.gap]
+
+    def _continue_prompt(self, prompt: list[int], sampling: Filling, generator: torch.Generator) -> list[int]:
+        """Append and fill one block of masks at a time. Each block sees as many of the latest tokens as fit."""
+        end_id = self.vocabulary.end_id
+        largest_block = self.seq_len - 2  # This leaves room for the start token and for one token of context.
+
+        generated: list[int] = []
+        while len(generated) < sampling.max_tokens:
+            block_size = min(sampling.block, sampling.max_tokens - len(generated), largest_block)
+            context_size = self.seq_len - 1 - block_size
+            context = (prompt + generated)[-context_size:]
+            block = [self.mask_id] * block_size
+
+            *_, filled = self.fill([self.start_id, *context, *block], sampling, generator, may_end=True)
+            generated += filled[-block_size:]
+            if sampling.stop_at_end and end_id in generated:
+                return generated[: generated.index(end_id)]
+        return generated
+
+
+def _masks_left_after(pass_number: int, passes: int, total_masks: int) -> int:
+    """Follow a cosine from all masks to none, so that the early passes, which know least, fill the fewest."""
+    if pass_number == passes:
+        return 0
+    return math.floor(total_masks * math.cos(math.pi * pass_number / (2 * passes)))
+
+
+def _proposals_to_keep(confidence: Tensor, count: int, sampling: Filling) -> Tensor:
+    """Return the indices of `count` proposals. The adaptive policy keeps more if more of them reach its threshold."""
+    if sampling.policy == "left_to_right":
+        return torch.arange(count)
+    if sampling.policy == "adaptive":
+        count = max(count, int((confidence >= sampling.threshold).sum()))
+    return confidence.argsort(descending=True, stable=True)[:count]
+
+
+# Released names, which users' stored families may import.
+noise_code = embed_noise
+scattered = scattered_mask

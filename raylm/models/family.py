@@ -1,12 +1,23 @@
-"""The contract between a model and the training loop. The defaults make a causal language model."""
+"""`Family`, the interface between a model and the rest of raylm. Its defaults make a causal language model.
+
+A subclass has to write only `features`. It may override any other method, and training calls them in this order:
+
+    at the start    accelerate, parameter_groups (with hidden_matrices and input_tables), initial_state
+    for each step   updates, begin_step
+                    for each update: objective on each micro-batch, the optimizer, after_update
+                    after_step, training_metrics
+    to evaluate     evaluate on each micro-batch, evaluation_metrics
+    to sample       generate
+
+A step consumes one batch of sequences. It makes one optimizer update, unless `updates` splits it into several.
+Arguments named `rows` hold sequences, each a one-dimensional array of token ids. Their lengths may differ.
+"""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,211 +25,297 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from raylm.errors import Diverged
-from raylm.models.sampling import choose
-from raylm.ops import wide
-from raylm.ops.cross_entropy import IGNORED, chunk_tokens, cross_entropy
+from raylm.models.sampling import sample_tokens
+from raylm.models.structures import Batch, Cache, Group, Outcome, State, Sums
+from raylm.ops import upcast
+from raylm.ops.cross_entropy import IGNORED, cross_entropy, tokens_per_chunk
+from raylm.ops.dispatch import compile_function
 from raylm.settings.sampling import Sampling
 from raylm.vocabulary import Vocabulary
 
-Sums = dict[str, Tensor]  # Added up over micro-batches and workers; divided once, afterwards.
-State = dict[str, Tensor]  # What rows carry from update to update. Each tensor's first dimension is the row.
+# A multiply-add is 2 FLOPs, and the backward pass costs twice as much as the forward pass.
+TRAINING_FLOPS_PER_MULTIPLY_ADD = 6.0
+MAX_LOG_PERPLEXITY = 700  # math.exp overflows just above 709.
 
 
-@dataclass(frozen=True)
-class Batch:
-    inputs: Tensor  # [rows, length]
-    targets: Tensor  # [rows, length]; IGNORED where there is none.
-    position: int = 0  # Of the first column in its row, where a row makes several updates.
-
-    @classmethod
-    def of_next_tokens(cls, rows: Sequence[np.ndarray], padding: int) -> Batch:
-        tokens = np.full((len(rows), max(map(len, rows))), IGNORED, np.int64)
-        for padded, row in zip(tokens, rows, strict=True):
-            padded[: len(row)] = row
-        inputs = np.where(tokens[:, :-1] == IGNORED, padding, tokens[:, :-1])
-        return cls(torch.from_numpy(inputs), torch.from_numpy(tokens[:, 1:].copy()))
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
-        return replace(self, inputs=change(self.inputs), targets=change(self.targets))
-
-
-class Outcome(NamedTuple):
-    objective: Tensor  # A sum over the targets. The loop divides by their count in the whole update.
-    sums: Sums  # Without gradients. "loss" is what is logged, again as a sum over the targets.
-    state: State
-
-
-class Group(NamedTuple):
-    """Parameters that the optimizer treats alike."""
-
-    name: str
-    parameters: list[nn.Parameter]
-    lr_scale: float = 1.0
-    decay_scale: float = 1.0
-
-
-@dataclass
-class Cache:
-    """What decoding remembers of the first `length` positions, for each layer."""
-
-    length: int = 0
-    layers: dict[int, State] = field(default_factory=lambda: defaultdict(dict))
-
-
-def _call(module: Callable[..., Any], *inputs: Any) -> Any:
-    return module(*inputs)
+def _call_block(block: Callable[..., Any], *inputs: Any) -> Any:
+    return block(*inputs)
 
 
 class Family(nn.Module):
-    """A language model, with how it is trained, scored and sampled. Only `features` has to be written."""
+    """A language model, together with how it is trained, evaluated and sampled.
 
-    is_causal: ClassVar[bool] = True  # Its loss is a likelihood, so perplexity and bits per byte mean something.
+    Attributes:
+        is_causal: Whether the loss is the negative log-likelihood of the text. Only then is it reported in bits per
+            byte. A family that sets this to False is one that can fill gaps, and `generate` may be given a suffix.
+        sampling: The default settings of generation.
+        settings: The `model` section of the run's settings. Each `model.KEY` is an attribute of it.
+        vocabulary: The number of token ids, and which ids are special.
+        seq_len: The length of the training sequences.
+        context: The most positions that the model can see at once, or None for no limit. It starts as `seq_len`.
+        recompute: Whether activation checkpointing is on. `accelerate` sets it.
+        compiled: The compiled function through which `run` calls blocks, or None. `accelerate` sets it.
+    """
+
+    is_causal: ClassVar[bool] = True
     sampling: ClassVar[Sampling] = Sampling()
 
     def __init__(self, settings: Any, vocabulary: Vocabulary, seq_len: int) -> None:
+        """A subclass takes the same arguments, calls this first, and then creates and initialises its modules.
+
+        raylm seeds PyTorch before the call, and moves the model to its device afterwards. It also builds models on the
+        "meta" device to count their parameters, so a constructor must not read the values of its tensors.
+        """
         super().__init__()
         self.settings = settings
         self.vocabulary = vocabulary
         self.seq_len = seq_len
-        self.context: int | None = seq_len  # The most positions in one pass; None for no limit.
+        self.context: int | None = seq_len
         self.recompute = False
         self.compiled: Callable[..., Any] | None = None
 
     # The network.
 
     def features(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
-        """[rows, length, ...]. A family that uses the cache adds the new positions to `cache.length`."""
+        """Map token ids [batch, length] to the final hidden states [batch, length, width], which `logits` takes.
+
+        In generation, `cache` covers the first `cache.length` positions and `ids` holds only the later ones. To use the
+        cache, keep tensors in `cache.layers[index]` and add the number of new positions to `cache.length`; see
+        `advance_cache` and `append_to_cache` in `raylm.models.layers`. A family may also ignore the cache. Its length
+        then stays 0, so every call gets the whole context.
+        """
         raise NotImplementedError
 
     def logits(self, features: Tensor) -> Tensor:
-        """Position by position. It is apart from `features` so that the wide result can be had in chunks."""
+        """Map features [..., width] to logits [..., at least vocabulary.size], treating each position alone.
+
+        This is separate from `features` so that the large logits can be computed in chunks, or for the last position
+        only. By default, the features are the logits.
+        """
         return features
 
     def forward(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
+        """Return the logits of every position."""
         return self.logits(self.features(ids, cache))
 
     def run(self, block: Callable[..., Any], *inputs: Any) -> Any:
-        """Call a block, in training with the compilation and recomputation that the run asks for."""
+        """Return `block(*inputs)`. In training, apply compilation and activation checkpointing if they are on.
+
+        Call each block through this method, or `train.compile` and `train.recompute` will not affect it. Activation
+        checkpointing runs a block twice, so a block should have no side effects in training.
+        """
         if not self.training:
             return block(*inputs)
-        call = self.compiled or _call
-        return checkpoint(call, block, *inputs, use_reentrant=False) if self.recompute else call(block, *inputs)
+        call = self.compiled or _call_block
+        if self.recompute:
+            return checkpoint(call, block, *inputs, use_reentrant=False)
+        return call(block, *inputs)
 
     def accelerate(self, compile: bool, recompute: bool) -> None:
-        """The blocks themselves are left as they are, so their weights keep their names."""
+        """Turn compilation and activation checkpointing on or off for the blocks that go through `run`.
+
+        The blocks themselves are not wrapped, so their parameters keep their names in checkpoints.
+        """
         self.recompute = recompute
-        self.compiled = torch.compile(_call) if compile else None
+        self.compiled = compile_function(_call_block) if compile else None
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the parameters."""
         return next(self.parameters()).device
 
     def parameter_count(self) -> int:
+        """Count the parameters, including frozen ones. Tied weights count once."""
         return sum(parameter.numel() for parameter in self.parameters())
 
     def flops_per_token(self) -> float:
-        """Of the matrix products in training, forward and backward, without recomputation."""
-        return 6.0 * sum(module.weight.numel() for module in self.modules() if isinstance(module, nn.Linear))
+        """Estimate the FLOPs that training spends on one token, from which MFU and a run's total are computed.
+
+        Count the matrix products of the forward and backward passes, but not their repetition by activation
+        checkpointing. The default counts each `nn.Linear` once, so add any other products, such as attention's.
+        """
+        return TRAINING_FLOPS_PER_MULTIPLY_ADD * sum(weight.numel() for weight in _weights_of(self, nn.Linear))
 
     # Training.
 
     def parameter_groups(self) -> list[Group]:
-        """By default, weight decay is for the matrices of linear maps."""
-        tables = {module.weight for module in self.modules() if isinstance(module, nn.Embedding)}
-        matrices = [p for p in self.parameters() if p.ndim > 1 and p not in tables]
-        rest = [p for p in self.parameters() if p.ndim <= 1 or p in tables]
-        return [Group("decayed", matrices), Group("undecayed", rest, decay_scale=0.0)]
+        """Divide the parameters into groups for the optimizer. Each parameter belongs in exactly one.
+
+        By default, weight decay applies to matrices, but not to embedding tables, biases or norm weights.
+        """
+        embeddings = set(_weights_of(self, nn.Embedding))
+        decayed = []
+        undecayed = []
+        for parameter in self.parameters():
+            if parameter.ndim > 1 and parameter not in embeddings:
+                decayed.append(parameter)
+            else:
+                undecayed.append(parameter)
+        return [Group("decayed", decayed), Group("undecayed", undecayed, decay_scale=0.0)]
 
     def hidden_matrices(self) -> list[Tensor]:
-        """What Muon trains: by default every linear map but the one into the vocabulary, which comes last."""
-        linear = [module.weight for module in self.modules() if isinstance(module, nn.Linear)]
-        return linear[:-1] if linear and len(linear[-1]) >= self.vocabulary.size else linear
+        """Return the matrices that Muon trains when `optim.name` is "muon". AdamW trains all other parameters.
+
+        The default is the weight of every `nn.Linear` but the output head. The last one is taken to be the head if it
+        has an output for every token id.
+        """
+        weights = _weights_of(self, nn.Linear)
+        ends_with_head = bool(weights) and len(weights[-1]) >= self.vocabulary.size
+        return weights[:-1] if ends_with_head else weights
 
     def input_tables(self) -> list[Tensor]:
-        """What `optim.embedding_lr_scale` is for."""
-        outputs = {module.weight for module in self.modules() if isinstance(module, nn.Linear)}
-        return [m.weight for m in self.modules() if isinstance(m, nn.Embedding) and m.weight not in outputs]
+        """Return the embedding tables whose learning rate `optim.embedding_lr_scale` multiplies.
+
+        The default is the weight of every `nn.Embedding` that is not tied to an `nn.Linear`.
+        """
+        linear_weights = set(_weights_of(self, nn.Linear))
+        return [weight for weight in _weights_of(self, nn.Embedding) if weight not in linear_weights]
 
     def begin_step(self, step: int) -> bool:
-        """Set which parameters train in this step, and say whether that changed."""
+        """Freeze or unfreeze parameters for this step, and return True if the set of trainable ones changed.
+
+        Steps count from 0. The choice must depend on `step` alone, because a resumed run starts at any step. After a
+        change, raylm rebuilds its data-parallel wrapper.
+        """
         return False
 
     def updates(self, rows: Sequence[np.ndarray], random: np.random.Generator) -> list[Batch]:
-        """A step's rows as one batch for each update. All workers get the same rows and the same generator."""
+        """Turn a step's sequences into one `Batch` on the CPU for each optimizer update.
+
+        Every rank calls this with all of the step's sequences and an identically seeded generator, and then takes its
+        own part of each batch. So keep the sequences in order, and draw any noise from `random` only. The default is
+        one update that predicts each next token.
+        """
         return [Batch.of_next_tokens(rows, self.vocabulary.end_id)]
 
     def initial_state(self, rows: int) -> State:
-        """What each place in the batch carries from step to step, at the start of a run."""
+        """Return the state at the start of a run, for a batch of `rows` sequences.
+
+        Its entries are those that each index of the batch carries from step to step, and checkpoints store them. The
+        default is no state.
+        """
         return {}
 
     def objective(self, batch: Batch, state: State) -> Outcome:
-        """`state` is what the last update returned, or at a step's start only its entries of `initial_state`."""
+        """Run the forward pass on one micro-batch, and return what to minimise as a sum over its targets.
+
+        `batch` is already on the model's device, and autocast is on if the run uses mixed precision. `state` is what
+        the step's previous update returned for these sequences, detached. In a step's first update, it has only the
+        entries that `initial_state` names. The default objective is the cross-entropy.
+        """
         loss = cross_entropy(self(batch.inputs), batch.targets)
-        return Outcome(loss, {"loss": loss.detach()}, state)
+        return Outcome(objective=loss, sums={"loss": loss.detach()}, state=state)
 
     def after_update(self, sums: Sums) -> None:
-        """Whatever learns without a gradient, from the sums of all workers."""
+        """Adjust whatever learns without a gradient. This follows each optimizer update that was not skipped.
+
+        `sums` are those of `objective`, added up over the update's micro-batches on all ranks.
+        """
 
     def after_step(self, state: State) -> None:
-        """The carried state of the whole batch."""
+        """Receive the state that the whole batch carries into the next step. It is the same on every rank."""
 
     def training_metrics(self, sums: Sums) -> dict[str, float]:
-        """Further figures for the log, from a step's sums. "targets" is their count."""
+        """Return extra metrics for the log.
+
+        `sums` are those of `objective`, added up over the whole step, plus "targets", the number of targets.
+        """
         return {}
 
-    # Evaluation and sampling. Neither may change anything.
+    # Evaluation and sampling. These run in evaluation mode without gradients, and must not change the model.
 
     def evaluate(self, rows: Sequence[np.ndarray], numbers: Sequence[int], unigram: Tensor) -> Sums:
-        """Sums for held-out rows. `numbers` are their places in the split; `unigram` holds log-probabilities."""
+        """Score a micro-batch of held-out sequences, and return the sums that `evaluation_metrics` needs.
+
+        `numbers` are the sequences' indices in their split. Seed any noise with them, so that the result does not
+        depend on the batching. `unigram` holds each token id's log-probability by its frequency in the training data.
+        """
         batch = Batch.of_next_tokens(rows, self.vocabulary.end_id).map(lambda tensor: tensor.to(self.device))
-        scored = batch.targets != IGNORED
-        return self.score(self.features(batch.inputs)[scored], batch.targets[scored], unigram)
+        is_scored = batch.targets != IGNORED
+        features = self.features(batch.inputs)
+        return self.score(features[is_scored], batch.targets[is_scored], unigram)
 
     def score(self, features: Tensor, targets: Tensor, unigram: Tensor) -> Sums:
-        loss, correct = unigram.new_zeros(()), unigram.new_zeros(())
-        for logits, wanted in self.logits_in_chunks(features, targets):
-            loss += cross_entropy(logits, wanted)
-            correct += (logits.gather(1, wanted[:, None])[:, 0] >= logits.amax(1)).sum()
-        count = unigram.new_tensor(len(targets))
-        return {"loss": loss, "correct": correct, "unigram_loss": -unigram[targets].sum(), "targets": count}
+        """Return the default evaluation's sums for features [tokens, width] and targets [tokens], none IGNORED."""
+        loss = unigram.new_zeros(())
+        correct = unigram.new_zeros(())
+        for logits, chunk_targets in self.logits_in_chunks(features, targets):
+            loss += cross_entropy(logits, chunk_targets)
+            target_logits = logits.gather(1, chunk_targets[:, None])[:, 0]
+            correct += (target_logits >= logits.amax(1)).sum()
 
-    def logits_in_chunks(self, features: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        size = chunk_tokens(self.vocabulary.size, features.device)
-        for part, wanted in zip(features.split(size), targets.split(size), strict=True):
-            yield wide(self.logits(part)), wanted
-
-    def evaluation_metrics(self, sums: Sums) -> dict[str, float]:
-        """Must hold "loss", by which the best weights are chosen."""
-        count = float(sums["targets"])
-        loss = float(sums["loss"]) / count
         return {
             "loss": loss,
-            "unigram_loss": float(sums["unigram_loss"]) / count,
-            "perplexity": math.exp(min(loss, 700)),
-            "accuracy": float(sums["correct"]) / count,
-            "targets": round(count),
+            "correct": correct,
+            "unigram_loss": -unigram[targets].sum(),
+            "targets": unigram.new_tensor(len(targets)),
+        }
+
+    def logits_in_chunks(self, features: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield logits, in at least float32, with their targets, for few enough tokens at a time to bound memory."""
+        chunk_size = tokens_per_chunk(self.vocabulary.size, features.device)
+        for chunk_features, chunk_targets in zip(features.split(chunk_size), targets.split(chunk_size), strict=True):
+            yield upcast(self.logits(chunk_features)), chunk_targets
+
+    def evaluation_metrics(self, sums: Sums) -> dict[str, float]:
+        """Turn the sums of `evaluate`, added up over all micro-batches and ranks, into metrics.
+
+        The result must include "loss". The weights with the lowest validation loss are kept as the best.
+        """
+        targets = float(sums["targets"])
+        loss = float(sums["loss"]) / targets
+        return {
+            "loss": loss,
+            "unigram_loss": float(sums["unigram_loss"]) / targets,
+            "perplexity": math.exp(min(loss, MAX_LOG_PERPLEXITY)),
+            "accuracy": float(sums["correct"]) / targets,
+            "targets": round(targets),
         }
 
     def never_sampled(self, width: int) -> list[int]:
-        """Of `width` output ids, those that no text holds: padding, markers and the unknown token."""
-        unknown = self.vocabulary.unknown_id
-        return [*range(self.vocabulary.size, width), *([] if unknown in (None, self.vocabulary.end_id) else [unknown])]
+        """Return the ids to exclude from sampling, given that there are `width` logits.
+
+        These are the ids beyond the vocabulary, such as padding and a family's own special tokens, and the unknown
+        token, unless it also ends documents.
+        """
+        excluded = list(range(self.vocabulary.size, width))
+        unknown_id = self.vocabulary.unknown_id
+        if unknown_id is not None and unknown_id != self.vocabulary.end_id:
+            excluded.append(unknown_id)
+        return excluded
 
     def generate(self, prompt: list[int], sampling: Sampling, suffix: list[int] | None = None) -> list[int]:
-        """The new ids. Only a family that fills gaps is given a suffix."""
-        random = torch.Generator().manual_seed(sampling.seed)
-        ids = list(prompt) or [self.vocabulary.end_id]  # What follows an end id is a new document.
-        given, start, cache = len(ids), 0, Cache()
-        while len(ids) - given < sampling.max_tokens:
-            if self.context and len(ids) - start > self.context:  # All positions shift, so the cache is void.
-                start, cache = len(ids) - self.context, Cache()
-            fresh = torch.tensor([ids[start + cache.length :]], device=self.device)
-            logits = wide(self.logits(self.features(fresh, cache)[0, -1])).cpu()
+        """Continue the prompt, and return only the new token ids. The result depends on no seed but `sampling.seed`.
+
+        `suffix` is the text after a gap to fill, and only a family that is not causal is given one. The default
+        samples one token at a time, from the last `context` tokens.
+        """
+        generator = torch.Generator().manual_seed(sampling.seed)
+        ids = list(prompt) or [self.vocabulary.end_id]  # In training, a new document follows the end id.
+        prompt_length = len(ids)
+        context_start = 0
+        cache = Cache()
+
+        while len(ids) - prompt_length < sampling.max_tokens:
+            if self.context and len(ids) - context_start > self.context:
+                # Dropping the oldest token shifts every position, which invalidates the cache.
+                context_start = len(ids) - self.context
+                cache = Cache()
+
+            uncached_ids = torch.tensor([ids[context_start + cache.length :]], device=self.device)
+            last_features = self.features(uncached_ids, cache)[0, -1]
+            logits = upcast(self.logits(last_features)).cpu()
             if logits.isnan().any():
                 raise Diverged("The model's output is not a number, so nothing can be sampled. It has diverged.")
             logits[self.never_sampled(len(logits))] = -math.inf
-            token = int(choose(logits[None], sampling, random, seen=ids))
+
+            token = int(sample_tokens(logits[None], sampling, generator, seen=ids))
             if token == self.vocabulary.end_id and sampling.stop_at_end:
                 break
             ids.append(token)
-        return ids[given:]
+
+        return ids[prompt_length:]
+
+
+def _weights_of(model: nn.Module, module_type: type[nn.Linear | nn.Embedding]) -> list[Tensor]:
+    return [module.weight for module in model.modules() if isinstance(module, module_type)]

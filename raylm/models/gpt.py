@@ -1,9 +1,20 @@
-"""A causal Transformer in three styles.
+"""The `gpt` family: a causal, pre-norm Transformer in one of three styles.
 
-        norm                positions  MLP            also
-gpt2    LayerNorm           learned    GELU
-llama   RMS                 rotary     gated SiLU
-modern  RMS without a gain  rotary     squared ReLU   normed embedding, queries and keys; outputs start at zero
+    style    norm                   positions   MLP
+    gpt2     LayerNorm              learned     GELU
+    llama    RMS                    rotary      SwiGLU
+    modern   RMS without a weight   rotary      squared ReLU
+
+The modern style also normalises the embeddings, queries and keys, and its output projections start at zero.
+
+Sources: Radford et al., "Language Models are Unsupervised Multitask Learners" (2019), for gpt2; Touvron et al.,
+"Llama 2: Open Foundation and Fine-Tuned Chat Models" (2023), for llama; and Karpathy's nanochat, for modern.
+
+Shapes:
+    ids     [batch, length]
+    x       [batch, length, width], the residual stream
+    q       [batch, length, heads, head_size]
+    k, v    [batch, length, kv_heads, head_size]
 """
 
 import math
@@ -12,78 +23,112 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raylm.models.family import Batch, Cache, Family, Outcome, State
-from raylm.models.layers import GatedMLP, RMSNorm, advance, attend, remember
-from raylm.ops import rotary
-from raylm.ops.cross_entropy import capped, head_loss
+from raylm.models.family import TRAINING_FLOPS_PER_MULTIPLY_ADD, Family
+from raylm.models.layers import GatedMLP, RMSNorm, advance_cache, append_to_cache, attend
+from raylm.models.structures import Batch, Cache, LayerCache, Outcome, State
+from raylm.ops.cross_entropy import head_loss, soft_cap
 from raylm.ops.rms_norm import rms_norm
+from raylm.ops.rotary import apply_rotary, rotary_frequencies, rotary_table
 from raylm.ops.squared_relu import squared_relu
 from raylm.settings.families import GPTSettings
 from raylm.settings.sampling import Sampling
 from raylm.vocabulary import Vocabulary
 
+MLP_EXPANSION = 4  # GPT-2's MLP is four times as wide as the residual stream.
+LLAMA_MLP_MULTIPLE = 256  # Llama rounds its MLP's width up to a multiple of this.
+INIT_STD = 0.02  # GPT-2's standard deviation for initial weights.
 
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+# In the modern style, the blocks add nothing at first, so the features are the input token's own embedding. With tied
+# weights and a larger embedding than this, a new model would confidently predict that the token repeats.
+MODERN_TIED_EMBEDDING_STD = 0.005
+
+GELU_APPROXIMATIONS = {"exact": "none", "tanh": "tanh"}  # From `model.gelu` to the argument of `F.gelu`.
 
 
 def mlp_width(settings: GPTSettings) -> int:
-    usual = _round_up(8 * settings.width // 3, 256) if settings.style == "llama" else 4 * settings.width
-    return settings.mlp_width or usual
+    """Return the MLP's hidden width: `model.mlp_width` if it is set, and otherwise the style's usual one."""
+    if settings.mlp_width:
+        return settings.mlp_width
+    width = MLP_EXPANSION * settings.width
+    if settings.style == "llama":  # SwiGLU has three matrices and not two, so 2/3 of the width gives the same size.
+        return _round_up(2 * width // 3, LLAMA_MLP_MULTIPLE)
+    return width
 
 
-def _norm(settings: GPTSettings) -> nn.Module:
+def _round_up(number: int, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple
+
+
+def _make_norm(settings: GPTSettings) -> nn.Module:
     if settings.style == "gpt2":
         return nn.LayerNorm(settings.width, settings.norm_eps, bias=settings.bias)
     return RMSNorm(settings.width, settings.norm_eps, gain=settings.style == "llama")
 
 
 class Attention(nn.Module):
+    """Causal self-attention. With fewer `kv_heads` than `heads`, it is grouped-query attention."""
+
     def __init__(self, settings: GPTSettings) -> None:
         super().__init__()
-        self.heads, self.kv_heads = settings.heads, settings.kv_heads or settings.heads
-        self.size = settings.width // settings.heads
+        self.heads = settings.heads
+        self.kv_heads = settings.kv_heads or settings.heads
+        self.size = settings.width // settings.heads  # The head size.
         self.dropout = settings.dropout
         self.qk_norm_eps = settings.norm_eps if settings.style == "modern" else None
-        self.qkv = nn.Linear(settings.width, (self.heads + 2 * self.kv_heads) * self.size, settings.bias)
-        self.out = nn.Linear(settings.width, settings.width, settings.bias)
+        self.qkv = nn.Linear(settings.width, (self.heads + 2 * self.kv_heads) * self.size, bias=settings.bias)
+        self.out = nn.Linear(settings.width, settings.width, bias=settings.bias)
 
-    def forward(self, x: Tensor, turns: Tensor | None, memory: State | None) -> Tensor:
-        # Queries and keys stay together for as long as they are treated alike: [rows, length, heads, size].
-        qk, v = self.qkv(x).unflatten(-1, (-1, self.size)).split([self.heads + self.kv_heads, self.kv_heads], 2)
-        if turns is not None:
-            qk = rotary.rotate(qk, turns)
+    def forward(self, x: Tensor, rotary: Tensor | None, layer_cache: LayerCache | None) -> Tensor:
+        qkv = self.qkv(x).unflatten(-1, (-1, self.size))
+
+        # Queries and keys stay in one tensor while they are treated alike, which halves the number of calls.
+        qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], dim=2)
+        if rotary is not None:
+            qk = apply_rotary(qk, rotary)
         if self.qk_norm_eps:
             qk = rms_norm(qk, self.qk_norm_eps)
-        q, k = qk.split([self.heads, self.kv_heads], 2)
-        dropout = self.dropout if self.training else 0.0
-        return self.out(attend(q, remember(memory, "k", k), remember(memory, "v", v), dropout).flatten(2))
+        q, k = qk.split([self.heads, self.kv_heads], dim=2)
+
+        k = append_to_cache(layer_cache, "k", k)
+        v = append_to_cache(layer_cache, "v", v)
+        attended = attend(q, k, v, dropout=self.dropout if self.training else 0.0)
+        return self.out(attended.flatten(2))
 
 
 class MLP(nn.Module):
+    """The two-layer MLP of the gpt2 style, with GELU, and of the modern style, with squared ReLU."""
+
     def __init__(self, settings: GPTSettings) -> None:
         super().__init__()
-        self.gelu = {"exact": "none", "tanh": "tanh"}[settings.gelu] if settings.style == "gpt2" else None
-        self.up = nn.Linear(settings.width, mlp_width(settings), settings.bias and settings.style == "gpt2")
-        self.down = nn.Linear(mlp_width(settings), settings.width, settings.bias and settings.style == "gpt2")
+        is_gpt2 = settings.style == "gpt2"
+        has_bias = settings.bias and is_gpt2
+        self.gelu = GELU_APPROXIMATIONS[settings.gelu] if is_gpt2 else None
+        self.up = nn.Linear(settings.width, mlp_width(settings), bias=has_bias)
+        self.down = nn.Linear(mlp_width(settings), settings.width, bias=has_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.up(x)
-        return self.down(F.gelu(x, approximate=self.gelu) if self.gelu else squared_relu(x))
+        hidden = self.up(x)
+        hidden = F.gelu(hidden, approximate=self.gelu) if self.gelu else squared_relu(hidden)
+        return self.down(hidden)
 
 
 class Block(nn.Module):
     def __init__(self, settings: GPTSettings) -> None:
         super().__init__()
-        self.attention_norm, self.attention = _norm(settings), Attention(settings)
-        self.mlp_norm = _norm(settings)
-        self.mlp = GatedMLP(settings.width, mlp_width(settings)) if settings.style == "llama" else MLP(settings)
+        is_llama = settings.style == "llama"
+        self.attention_norm = _make_norm(settings)
+        self.attention = Attention(settings)
+        self.mlp_norm = _make_norm(settings)
+        self.mlp = GatedMLP(settings.width, mlp_width(settings)) if is_llama else MLP(settings)
         self.dropout = settings.dropout
-        self.mlp_dropout = 0.0 if settings.style == "llama" else settings.dropout
+        self.mlp_dropout = 0.0 if is_llama else settings.dropout
 
-    def forward(self, x: Tensor, turns: Tensor | None, memory: State | None) -> Tensor:
-        x = x + F.dropout(self.attention(self.attention_norm(x), turns, memory), self.dropout, self.training)
-        return x + F.dropout(self.mlp(self.mlp_norm(x)), self.mlp_dropout, self.training)
+    def forward(self, x: Tensor, rotary: Tensor | None, layer_cache: LayerCache | None) -> Tensor:
+        attention_output = self.attention(self.attention_norm(x), rotary, layer_cache)
+        x = x + F.dropout(attention_output, self.dropout, self.training)
+
+        mlp_output = self.mlp(self.mlp_norm(x))
+        return x + F.dropout(mlp_output, self.mlp_dropout, self.training)
 
 
 class GPT(Family):
@@ -94,57 +139,76 @@ class GPT(Family):
     def __init__(self, settings: GPTSettings, vocabulary: Vocabulary, seq_len: int) -> None:
         super().__init__(settings, vocabulary, seq_len)
         self.context = settings.context or seq_len
-        width, size = settings.width, _round_up(vocabulary.size, settings.vocab_multiple)
-        is_tied = settings.style != "modern" if settings.tied is None else settings.tied
-        self.embedding = nn.Embedding(size, width)
-        self.positions = nn.Embedding(self.context, width) if settings.style == "gpt2" else None
-        self.frequencies = rotary.frequencies(width // settings.heads, settings.rope_base)
+        padded_vocab_size = _round_up(vocabulary.size, settings.vocab_multiple)
+        is_tied = settings.tied
+        if is_tied is None:
+            is_tied = settings.style != "modern"
+
+        self.embedding = nn.Embedding(padded_vocab_size, settings.width)
+        self.positions = nn.Embedding(self.context, settings.width) if settings.style == "gpt2" else None
+        self.frequencies = rotary_frequencies(settings.width // settings.heads, settings.rope_base)
         self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
-        self.norm = _norm(settings)
-        self.head = None if is_tied else nn.Linear(width, size, bias=False)
+        self.norm = _make_norm(settings)
+        self.head = None if is_tied else nn.Linear(settings.width, padded_vocab_size, bias=False)
         self._initialise()
 
     @torch.no_grad()
     def _initialise(self) -> None:
-        width, is_modern = self.settings.width, self.settings.style == "modern"
+        is_modern = self.settings.style == "modern"
+        if is_modern:
+            std = self.settings.width**-0.5
+            residual_std = 0.0
+        else:
+            std = INIT_STD
+            # Each layer adds to the residual stream twice. This keeps the total variance the same at any depth.
+            residual_std = INIT_STD / math.sqrt(2 * self.settings.layers)
+
         for name, parameter in self.named_parameters():
             if name.endswith("bias"):
                 parameter.zero_()
             elif name.endswith(("out.weight", "down.weight")):  # These write into the residual stream.
-                parameter.normal_(std=0.0 if is_modern else 0.02 / math.sqrt(2 * self.settings.layers))
+                parameter.normal_(std=residual_std)
             elif parameter.ndim > 1:
-                parameter.normal_(std=width**-0.5 if is_modern else 0.02)
-        if is_modern and self.head is not None:
+                parameter.normal_(std=std)
+
+        if not is_modern:
+            return
+        if self.head is None:
+            self.embedding.weight.normal_(std=MODERN_TIED_EMBEDDING_STD)
+        else:
             self.embedding.weight.normal_()
             self.head.weight.zero_()
-        elif is_modern:  # The features start as the token's own embedding, so a larger one would predict a repeat.
-            self.embedding.weight.normal_(std=0.005)
 
     @property
     def output_matrix(self) -> Tensor:
-        return (self.head or self.embedding).weight
+        """The weight that maps features to logits. With tied weights, it is the embedding table."""
+        return self.embedding.weight if self.head is None else self.head.weight
 
     def features(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
         length = ids.shape[1]
-        start = advance(cache, length, self.context)
-        x, turns = self.embedding(ids), None
-        if self.positions is not None:
-            x = x + self.positions.weight[start : start + length]
+        start = advance_cache(cache, length, self.context)
+
+        x = self.embedding(ids)
+        rotary = None
+        if self.positions is None:
+            rotary = rotary_table(self.frequencies, start, length, like=x)
         else:
-            turns = rotary.turns(self.frequencies, start, length, x)
+            x = x + self.positions.weight[start : start + length]
         if self.settings.style == "modern":
-            x = self.norm(x)
+            x = self.norm(x)  # This norm has no weight, so it can serve at both ends of the network.
         x = F.dropout(x, self.settings.dropout, self.training)
+
         for index, block in enumerate(self.blocks):
-            x = self.run(block, x, turns, cache.layers[index] if cache else None)
+            layer_cache = cache.layers[index] if cache else None
+            x = self.run(block, x, rotary, layer_cache)
         return self.norm(x)
 
     def logits(self, features: Tensor) -> Tensor:
-        return capped(F.linear(features, self.output_matrix), self.settings.logit_cap)
+        return soft_cap(F.linear(features, self.output_matrix), self.settings.logit_cap)
 
     def objective(self, batch: Batch, state: State) -> Outcome:
         features = self.features(batch.inputs)
-        objective, loss = head_loss(features, self.output_matrix, batch.targets, self.settings.logit_cap)
+        objective, loss = head_loss(features, self.output_matrix, batch.targets, cap=self.settings.logit_cap)
         return Outcome(objective, {"loss": loss}, state)
 
     def hidden_matrices(self) -> list[Tensor]:
@@ -155,5 +219,6 @@ class GPT(Family):
 
     def flops_per_token(self) -> float:
         weights = sum(matrix.numel() for matrix in [*self.hidden_matrices(), self.output_matrix])
-        # Causal attention sees half of the row on average, in two products.
-        return 6.0 * (weights + self.settings.layers * self.seq_len * self.settings.width)
+        # Attention makes two products, but a causal query sees only half of the sequence on average.
+        attention = self.settings.layers * self.seq_len * self.settings.width
+        return TRAINING_FLOPS_PER_MULTIPLY_ADD * (weights + attention)

@@ -1,14 +1,16 @@
-"""Layers that several families use."""
+"""Layers and KV cache helpers that several families share. A user's own family may use them too."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raylm.models.family import Cache, State
+from raylm.models.structures import Cache, LayerCache, State
 from raylm.ops.rms_norm import rms_norm
 
 
 class RMSNorm(nn.Module):
+    """RMS normalisation over the last dimension. With `gain`, the result is multiplied by a learned weight."""
+
     def __init__(self, width: int, eps: float = 1e-6, gain: bool = True) -> None:
         super().__init__()
         self.eps = eps
@@ -20,6 +22,8 @@ class RMSNorm(nn.Module):
 
 
 class GatedMLP(nn.Module):
+    """The SwiGLU feed-forward layer of Shazeer, "GLU Variants Improve Transformer" (2020)."""
+
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         self.gate = nn.Linear(width, hidden, bias=False)
@@ -33,32 +37,70 @@ class GatedMLP(nn.Module):
 def attend(
     q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, scale: float | None = None, keys: Tensor | None = None
 ) -> Tensor:
-    """Attention over [rows, length, heads, size]: causal, or else to all of the `keys` [rows, length] that are true.
+    """Compute scaled dot-product attention. q, k, v and the result are [batch, length, heads, head_size].
 
-    With fewer queries than keys, as in decoding, the queries are the last positions.
+    Attention is causal by default. If there are fewer queries than keys, as with a KV cache, the queries are the last
+    positions. If the boolean mask `keys` [batch, length] is given, attention is bidirectional instead, and every query
+    sees the keys at which the mask is true. k and v may have fewer heads than q, for grouped-query attention.
     """
-    queries, length = q.shape[1], k.shape[1]
-    mask = None if keys is None else keys[:, None, None, :]
-    if keys is None and 1 < queries < length:
-        mask = torch.ones(queries, length, dtype=torch.bool, device=q.device).tril(length - queries)
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    is_causal, is_grouped = keys is None and queries == length, k.shape[1] != q.shape[1]
-    mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, bool(is_causal), scale=scale, enable_gqa=is_grouped)
-    return mixed.transpose(1, 2)
+    query_length = q.shape[1]
+    key_length = k.shape[1]
+
+    mask = None
+    is_causal = False
+    if keys is not None:
+        mask = keys[:, None, None, :]
+    elif query_length == key_length:
+        is_causal = True
+    elif 1 < query_length < key_length:
+        # PyTorch's `is_causal` would align the queries with the first keys. A single query sees all keys unmasked.
+        mask = torch.ones(query_length, key_length, dtype=torch.bool, device=q.device).tril(key_length - query_length)
+
+    attended = F.scaled_dot_product_attention(
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
+        attn_mask=mask,
+        dropout_p=dropout,
+        is_causal=is_causal,
+        scale=scale,
+        enable_gqa=k.shape[2] != q.shape[2],
+    )
+    return attended.transpose(1, 2)
 
 
-def remember(memory: State | None, name: str, new: Tensor) -> Tensor:
-    """`new` [rows, length, ...] after all that this layer has kept under the name."""
-    if memory is not None:
-        new = memory[name] = torch.cat([memory[name], new], 1) if name in memory else new
-    return new
+def append_to_cache(layer_cache: LayerCache | None, name: str, new: Tensor) -> Tensor:
+    """Append `new` [batch, length, ...] to the layer's cached tensor of this name, and return all positions so far.
+
+    Without a cache, as in training, return `new`.
+    """
+    if layer_cache is None:
+        return new
+    if name in layer_cache:
+        layer_cache[name] = torch.cat([layer_cache[name], new], 1)
+    else:
+        layer_cache[name] = new
+    return layer_cache[name]
 
 
-def advance(cache: Cache | None, length: int, context: int | None) -> int:
-    """Count `length` more positions, and give the first one's number."""
+def advance_cache(cache: Cache | None, length: int, context: int | None) -> int:
+    """Add `length` positions to the cache's count, and return the index of the first of them (0 without a cache)."""
     start = cache.length if cache else 0
-    if context and start + length > context:
-        raise ValueError(f"{start + length} positions are more than the model's context of {context}.")
+    check_context(start + length, context)
     if cache:
         cache.length += length
     return start
+
+
+def check_context(length: int, context: int | None) -> None:
+    """Raise ValueError if `length` positions do not fit in the context. A context of None has no limit."""
+    if context and length > context:
+        raise ValueError(f"{length} positions are more than the model's context of {context}.")
+
+
+# Released names, which users' stored families may import.
+advance = advance_cache
+
+
+def remember(memory: State | None, name: str, new: Tensor) -> Tensor:
+    return append_to_cache(memory, name, new)

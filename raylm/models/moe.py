@@ -1,6 +1,20 @@
-"""Latent attention and a mixture of experts, after DeepSeek-V3. The routed experts can train one at a time."""
+"""The `moe` family: a causal Transformer with latent attention and a mixture of experts.
 
-import math
+The first `dense_layers` blocks have an ordinary MLP. In the others, a router sends each token to k of the routed
+experts, and every token also goes through the shared expert. `raylm.models.latent_attention` has the attention layer.
+
+With `model.rotation_steps`, the routed experts take turns to train. Only the active expert, which has the same index
+in every layer, runs and gets gradients. Generation and the validation loss always use all experts.
+
+Source: DeepSeek-AI, "DeepSeek-V3 Technical Report" (2024). Expert rotation is not part of that model.
+
+Shapes, where tokens = batch × length and k = experts_per_token:
+    ids               [batch, length]
+    x                 [batch, length, width], the residual stream
+    scores            [tokens, experts]
+    chosen, weights   [tokens, k]
+"""
+
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,79 +23,44 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raylm.models.family import Batch, Cache, Family, Group, Outcome, State, Sums
-from raylm.models.layers import GatedMLP, RMSNorm, advance, attend, remember
-from raylm.ops import full_precision, rotary, wide
+from raylm.models.family import TRAINING_FLOPS_PER_MULTIPLY_ADD, Family
+from raylm.models.latent_attention import LatentAttention, yarn_frequencies
+from raylm.models.latent_attention import uses_yarn as uses_yarn  # Users' stored families may import it from here.
+from raylm.models.layers import GatedMLP, RMSNorm, advance_cache
+from raylm.models.structures import Batch, Cache, Group, LayerCache, Outcome, State, Sums
+from raylm.ops import full_precision, upcast
 from raylm.ops.cross_entropy import IGNORED, head_loss
 from raylm.ops.experts import mix_experts
+from raylm.ops.rotary import rotary_table
 from raylm.settings.families import MoESettings
 from raylm.settings.sampling import Sampling
 from raylm.vocabulary import Vocabulary
 
-BIAS_STEP = 0.001
+BIAS_STEP = 0.001  # How far an update moves a router's "select" bias. This is DeepSeek-V3's "bias update speed".
+ROUTING_EPS = 1e-8  # Prevents a division by zero if all of a token's chosen scores underflow.
 
-
-def uses_yarn(settings: MoESettings, seq_len: int) -> bool:
-    return seq_len > settings.yarn_seq_len
-
-
-def _frequencies(settings: MoESettings, seq_len: int) -> tuple[float, ...]:
-    size = settings.rotary_head_size
-    usual = rotary.frequencies(size, settings.rope_base)
-    if not uses_yarn(settings, seq_len):
-        return usual
-
-    def pair_with(turns: float) -> float:
-        return size * math.log(settings.yarn_seq_len / (2 * math.pi * turns)) / (2 * math.log(settings.rope_base))
-
-    low = max(0, math.floor(pair_with(settings.yarn_beta_fast)))
-    high = min(size - 1, math.ceil(pair_with(settings.yarn_beta_slow)))
-    slowed = (min(1.0, max(0.0, (pair - low) / (high - low or 0.001))) for pair in range(size // 2))
-    return tuple(rate * (1 - share + share / settings.yarn_factor) for rate, share in zip(usual, slowed, strict=True))
-
-
-class LatentAttention(nn.Module):
-    """Keys and values are expanded from one small latent. It and one rotary key are all that decoding remembers."""
-
-    def __init__(self, settings: MoESettings, seq_len: int) -> None:
-        super().__init__()
-        width, heads, self.rank = settings.width, settings.heads, settings.kv_rank
-        self.plain, self.rotary = settings.plain_head_size, settings.rotary_head_size
-        self.value = settings.value_head_size
-        self.scale = (self.plain + self.rotary) ** -0.5
-        if uses_yarn(settings, seq_len):
-            self.scale *= (1 + 0.1 * settings.yarn_mscale * math.log(settings.yarn_factor)) ** 2
-        self.q_down = nn.Linear(width, settings.q_rank, bias=False) if settings.q_rank else nn.Identity()
-        self.q_norm = RMSNorm(settings.q_rank) if settings.q_rank else nn.Identity()
-        self.q = nn.Linear(settings.q_rank or width, heads * (self.plain + self.rotary), bias=False)
-        self.kv_down = nn.Linear(width, self.rank + self.rotary, bias=False)
-        self.kv_norm = RMSNorm(self.rank)
-        self.kv_up = nn.Linear(self.rank, heads * (self.plain + self.value), bias=False)
-        self.out = nn.Linear(heads * self.value, width, bias=False)
-
-    def forward(self, x: Tensor, turns: Tensor, memory: State | None) -> Tensor:
-        sizes = [self.plain, self.rotary]
-        q_plain, q_rotary = self.q(self.q_norm(self.q_down(x))).unflatten(-1, (-1, sum(sizes))).split(sizes, -1)
-        latent, k_rotary = self.kv_down(x).split([self.rank, self.rotary], -1)
-        latent = remember(memory, "latent", self.kv_norm(latent))
-        k_rotary = remember(memory, "rotary_key", rotary.rotate(k_rotary[:, :, None], turns))
-        sizes = [self.plain, self.value]
-        k_plain, v = self.kv_up(latent).unflatten(-1, (-1, sum(sizes))).split(sizes, -1)
-        q = torch.cat([q_plain, rotary.rotate(q_rotary, turns)], -1)
-        k = torch.cat([k_plain, k_rotary.expand(-1, -1, q.shape[2], -1)], -1)
-        if q.shape[-1] > self.value:  # The fused kernels want one size for all three.
-            v = F.pad(v, (0, q.shape[-1] - self.value))
-        return self.out(attend(q, k, v, scale=self.scale)[..., : self.value].flatten(2))
+# The embedding's initial standard deviation. Every other matrix divides it by the square root of its input width. That
+# is unusually small, and follows the implementation that this family reproduces.
+INIT_STD = 0.02
 
 
 class Routing(NamedTuple):
-    chosen: Tensor  # [tokens, k]
-    weights: Tensor  # [tokens, k]
-    loads: Tensor  # [experts]
-    balance: Tensor
+    """What one layer's router decided for a micro-batch."""
+
+    chosen: Tensor  # [tokens, k]: the indices of each token's experts.
+    weights: Tensor  # [tokens, k]: the weights of their outputs.
+    loads: Tensor  # [experts]: how many tokens chose each expert.
+    balance: Tensor  # The auxiliary load-balancing loss, a scalar.
 
 
 class Router(nn.Module):
+    """Scores the experts for each token, and chooses the k best.
+
+    `model.router_bias` picks the role of the bias. With "logit", it is a parameter that is added before the sigmoid.
+    With "select", it is a buffer that affects only which experts are chosen, and `MoE.after_update` adjusts it. With
+    "none", there is no bias.
+    """
+
     bias: Tensor
 
     def __init__(self, settings: MoESettings) -> None:
@@ -95,49 +74,69 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor) -> Routing:
         settings = self.settings
+        logit_bias = self.bias if settings.router_bias == "logit" else None
         with full_precision(x):
-            scores = F.linear(wide(x), self.weight, self.bias if settings.router_bias == "logit" else None).sigmoid()
-        ranked = scores + self.bias if settings.router_bias == "select" else scores
-        chosen = ranked.detach().topk(settings.experts_per_token).indices
-        weights = scores.gather(1, chosen)
-        weights = settings.route_scale * weights / (weights.sum(1, keepdim=True) + 1e-8)
+            scores = F.linear(upcast(x), self.weight, logit_bias).sigmoid()
+
+        selection_scores = scores + self.bias if settings.router_bias == "select" else scores
+        chosen = selection_scores.detach().topk(settings.experts_per_token).indices
+        chosen_scores = scores.gather(1, chosen)
+        weights = settings.route_scale * chosen_scores / (chosen_scores.sum(1, keepdim=True) + ROUTING_EPS)
+
         loads = torch.zeros_like(scores).scatter_(1, chosen, 1.0).sum(0)
         if settings.balance == "normalized":
+            # Otherwise the router could lower the loss just by shrinking all scores. Perfect balance then gives 1.
             scores = settings.experts * scores / scores.sum(1, keepdim=True)
-        return Routing(chosen, weights, loads, (loads / chosen.numel() * scores.mean(0)).sum())
+        load_fractions = loads / chosen.numel()
+        balance = (load_fractions * scores.mean(0)).sum()
+        return Routing(chosen=chosen, weights=weights, loads=loads, balance=balance)
 
 
 class Experts(nn.Module):
+    """The mixture-of-experts layer, which takes the place of a block's MLP."""
+
     def __init__(self, settings: MoESettings) -> None:
         super().__init__()
         self.router = Router(settings)
-        # Separate modules, not one stacked tensor: a frozen expert must get no gradient at all, or decay would move it.
+        # The experts are separate modules and not one stacked tensor, because a frozen expert must get no gradient at
+        # all. Given a gradient of zero, the optimizer would still apply weight decay to it.
         self.routed = nn.ModuleList(GatedMLP(settings.width, settings.expert_width) for _ in range(settings.experts))
         shared_width = settings.shared_experts * settings.expert_width
         self.shared = GatedMLP(settings.width, shared_width) if shared_width else None
 
     def forward(self, x: Tensor, only: int | None) -> tuple[Tensor, Routing]:
+        """If `only` is an expert's index, route as usual, but leave the other routed experts out of the sum."""
         tokens = x.flatten(0, 1)
         routing = self.router(tokens)
         experts = dict(enumerate(self.routed)) if only is None else {only: self.routed[only]}
+
         y = mix_experts(tokens, routing.chosen, routing.weights, experts).view_as(x)
-        return y if self.shared is None else y + self.shared(x), routing
+        if self.shared is not None:
+            y = y + self.shared(x)
+        return y, routing
 
 
 class Block(nn.Module):
     def __init__(self, settings: MoESettings, seq_len: int, is_dense: bool) -> None:
         super().__init__()
-        self.attention_norm, self.attention = RMSNorm(settings.width), LatentAttention(settings, seq_len)
+        self.attention_norm = RMSNorm(settings.width)
+        self.attention = LatentAttention(settings, seq_len)
         self.mlp_norm = RMSNorm(settings.width)
         self.mlp = GatedMLP(settings.width, settings.mlp_width) if is_dense else Experts(settings)
 
     def forward(
-        self, x: Tensor, turns: Tensor, memory: State | None, only: int | None
+        self, x: Tensor, rotary: Tensor, layer_cache: LayerCache | None, only: int | None
     ) -> tuple[Tensor, Routing | None]:
-        """The routing is returned rather than noted, so that recomputation cannot count a token twice."""
-        x = x + self.attention(self.attention_norm(x), turns, memory)
-        z = self.mlp_norm(x)
-        y, routing = self.mlp(z, only) if isinstance(self.mlp, Experts) else (self.mlp(z), None)
+        """Return the new residual stream and the routing, which is None in a dense block.
+
+        The routing is returned and not stored, because activation checkpointing runs the block twice and would count
+        each token twice.
+        """
+        x = x + self.attention(self.attention_norm(x), rotary, layer_cache)
+        normed = self.mlp_norm(x)
+        if not isinstance(self.mlp, Experts):
+            return x + self.mlp(normed), None
+        y, routing = self.mlp(normed, only)
         return x + y, routing
 
 
@@ -147,56 +146,79 @@ class MoE(Family):
 
     def __init__(self, settings: MoESettings, vocabulary: Vocabulary, seq_len: int) -> None:
         super().__init__(settings, vocabulary, seq_len)
-        self.active: int | None = None  # The expert whose turn it is.
-        self.frequencies = _frequencies(settings, seq_len)
+        self.active: int | None = None  # The routed expert that is training, or None if all are.
+        self.frequencies = yarn_frequencies(settings, seq_len)
         self.embedding = nn.Embedding(vocabulary.size, settings.width)
-        self.blocks = nn.ModuleList(Block(settings, seq_len, n < settings.dense_layers) for n in range(settings.layers))
+        self.blocks = nn.ModuleList(
+            Block(settings, seq_len, is_dense=layer < settings.dense_layers) for layer in range(settings.layers)
+        )
         self.norm = RMSNorm(settings.width)
         self.head = nn.Linear(settings.width, vocabulary.size, bias=False)
-        for matrix in self.parameters():
-            if matrix.ndim == 2:
-                nn.init.normal_(matrix, std=0.02 if matrix is self.embedding.weight else 0.02 / matrix.shape[1] ** 0.5)
+
+        for parameter in self.parameters():
+            if parameter is self.embedding.weight:
+                nn.init.normal_(parameter, std=INIT_STD)
+            elif parameter.ndim == 2:
+                input_width = parameter.shape[1]
+                nn.init.normal_(parameter, std=INIT_STD / input_width**0.5)
 
     @property
     def expert_layers(self) -> list[Experts]:
         return [block.mlp for block in self.blocks if isinstance(block.mlp, Experts)]
 
     def trunk(self, ids: Tensor, cache: Cache | None = None, only: int | None = None) -> tuple[Tensor, list[Routing]]:
-        """With `only`, the other routed experts are left out."""
-        x, routings = self.embedding(ids), []
-        turns = rotary.turns(self.frequencies, advance(cache, ids.shape[1], self.context), ids.shape[1], x)
+        """Return the features and each expert layer's routing. With `only`, the other routed experts are left out."""
+        length = ids.shape[1]
+        x = self.embedding(ids)
+        start = advance_cache(cache, length, self.context)
+        rotary = rotary_table(self.frequencies, start, length, like=x)
+
+        routings = []
         for index, block in enumerate(self.blocks):
-            x, routing = self.run(block, x, turns, cache.layers[index] if cache else None, only)
-            routings += [routing] if routing else []
+            layer_cache = cache.layers[index] if cache else None
+            x, routing = self.run(block, x, rotary, layer_cache, only)
+            if routing is not None:
+                routings.append(routing)
         return self.norm(x), routings
 
     def features(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
-        return self.trunk(ids, cache)[0]
+        features, _ = self.trunk(ids, cache)
+        return features
 
     def logits(self, features: Tensor) -> Tensor:
         return self.head(features)
 
     def flops_per_token(self) -> float:
-        """Counts the experts that a token goes through."""
-        settings, layers = self.settings, len(self.expert_layers)
-        used = settings.experts_per_token / (settings.experts if settings.rotation_steps else 1)
-        unused = layers * (settings.experts - used) * 3 * settings.width * settings.expert_width
+        """Count only the experts that a token goes through, on average."""
+        settings = self.settings
+        expert_layers = len(self.expert_layers)
+        experts_used: float = settings.experts_per_token
+        if settings.rotation_steps:  # A token then goes through a routed expert only if it chose the active one.
+            experts_used /= settings.experts
+
+        # The base class counts every nn.Linear, which includes all three matrices of every expert, but no router.
+        unused = expert_layers * (settings.experts - experts_used) * 3 * settings.width * settings.expert_width
+        routers = expert_layers * settings.experts * settings.width
+        # A causal query sees half of the sequence on average.
         head_sizes = settings.plain_head_size + settings.rotary_head_size + settings.value_head_size
         attention = settings.layers * self.seq_len / 2 * settings.heads * head_sizes
-        return super().flops_per_token() + 6.0 * (layers * settings.experts * settings.width - unused + attention)
+        return super().flops_per_token() + TRAINING_FLOPS_PER_MULTIPLY_ADD * (routers - unused + attention)
 
     def parameter_groups(self) -> list[Group]:
-        routed = [p for layer in self.expert_layers for p in layer.routed.parameters()]
-        routers = [p for layer in self.expert_layers for p in layer.router.parameters()]
-        taken = {*routed, *routers}
-        rest = [p for p in self.parameters() if p not in taken]
-        return [Group("experts", routed), Group("routers", routers, decay_scale=0.0), Group("other", rest)]
+        """Weight decay applies to everything but the routers."""
+        experts = [parameter for layer in self.expert_layers for parameter in layer.routed.parameters()]
+        routers = [parameter for layer in self.expert_layers for parameter in layer.router.parameters()]
+        grouped = set(experts + routers)
+        other = [parameter for parameter in self.parameters() if parameter not in grouped]
+        return [Group("experts", experts), Group("routers", routers, decay_scale=0.0), Group("other", other)]
 
     def begin_step(self, step: int) -> bool:
-        period = self.settings.rotation_steps
-        active = step // period % self.settings.experts if period else None
+        """With rotation, move on to the next expert every `rotation_steps` steps, and freeze all the others."""
+        rotation_steps = self.settings.rotation_steps
+        active = (step // rotation_steps) % self.settings.experts if rotation_steps else None
         if active == self.active:
             return False
+
         self.active = active
         for layer in self.expert_layers:
             for index, expert in enumerate(layer.routed):
@@ -204,35 +226,51 @@ class MoE(Family):
         return True
 
     def objective(self, batch: Batch, state: State) -> Outcome:
+        """The objective is the cross-entropy plus `balance_weight` times the balance losses of all layers."""
         features, routings = self.trunk(batch.inputs, only=self.active)
         objective, loss = head_loss(features, self.head.weight, batch.targets)
-        # The balance belongs to the micro-batch as a whole, so it is weighted by its targets to make it a sum.
-        balance = torch.stack([routing.balance for routing in routings]).sum() * (batch.targets != IGNORED).sum()
-        sums = {"loss": loss, "balance": balance.detach(), "loads": torch.stack([it.loads for it in routings])}
+
+        # The balance loss is one number for the whole micro-batch. Multiplying it by the number of targets makes it a
+        # sum over them, as the training loop expects.
+        target_count = (batch.targets != IGNORED).sum()
+        balance = torch.stack([routing.balance for routing in routings]).sum() * target_count
+        loads = torch.stack([routing.loads for routing in routings])  # [expert layers, experts]
+
+        sums = {"loss": loss, "balance": balance.detach(), "loads": loads}
         return Outcome(objective + self.settings.balance_weight * balance, sums, state)
 
     def after_update(self, sums: Sums) -> None:
-        if self.settings.router_bias == "select":
-            for layer, loads in zip(self.expert_layers, sums["loads"], strict=True):
-                layer.router.bias += BIAS_STEP * (loads.mean() - loads).sign().to(layer.router.bias)
+        """Balance the load as DeepSeek-V3 does: raise the bias of underused experts, and lower that of the others."""
+        if self.settings.router_bias != "select":
+            return
+        for layer, loads in zip(self.expert_layers, sums["loads"], strict=True):
+            direction = (loads.mean() - loads).sign().to(layer.router.bias)
+            layer.router.bias += BIAS_STEP * direction
 
     def training_metrics(self, sums: Sums) -> dict[str, float]:
-        loads = sums["loads"]  # [layers, experts]
-        metrics = {f"moe/load/{index}": share for index, share in enumerate((loads.sum(0) / loads.sum()).tolist())}
-        metrics["moe/worst_overload"] = float((loads.amax(1) / loads.mean(1)).max())
+        loads = sums["loads"]  # [expert layers, experts]
+        load_fractions = loads.sum(0) / loads.sum()
+        overload_by_layer = loads.amax(1) / loads.mean(1)
+
+        metrics = {f"moe/load/{index}": fraction for index, fraction in enumerate(load_fractions.tolist())}
+        metrics["moe/worst_overload"] = float(overload_by_layer.max())
         metrics["moe/balance_loss"] = float(sums["balance"] / sums["targets"])
-        return metrics if self.active is None else metrics | {"moe/active_expert": self.active}
+        if self.active is not None:
+            metrics["moe/active_expert"] = self.active
+        return metrics
 
     def evaluate(self, rows: Sequence[np.ndarray], numbers: Sequence[int], unigram: Tensor) -> Sums:
+        """Score with all experts and, under rotation, once more with the active expert alone."""
         sums = super().evaluate(rows, numbers, unigram)
         if self.active is not None:
             batch = Batch.of_next_tokens(rows, self.vocabulary.end_id).map(lambda tensor: tensor.to(self.device))
-            features, scored = self.trunk(batch.inputs, only=self.active)[0], batch.targets != IGNORED
-            sums["active_expert_loss"] = self.score(features[scored], batch.targets[scored], unigram)["loss"]
+            is_scored = batch.targets != IGNORED
+            features, _ = self.trunk(batch.inputs, only=self.active)
+            sums["active_expert_loss"] = self.score(features[is_scored], batch.targets[is_scored], unigram)["loss"]
         return sums
 
     def evaluation_metrics(self, sums: Sums) -> dict[str, float]:
-        """The loss is that with all experts: no other compares across turns."""
+        """The main loss is the one with all experts, because only it is comparable when the active expert changes."""
         metrics = super().evaluation_metrics(sums)
         if "active_expert_loss" in sums:
             metrics["active_expert_loss"] = float(sums["active_expert_loss"] / sums["targets"])

@@ -1,4 +1,9 @@
-"""A user's own architecture as a family: a plain module from ids to logits, or a subclass of `Family`."""
+"""Builds a user's own architecture, named as `model.family=file.py:Name` or `package.module:Name`.
+
+The class is either a subclass of `Family`, or an ordinary `nn.Module` from token ids to logits, which is wrapped in
+`PlainModule`. It is loaded from the source code that is stored with the run, and not from the user's file. So workers
+need no copy of that file, and editing it cannot change a run that has started.
+"""
 
 import hashlib
 import inspect
@@ -7,6 +12,7 @@ import os
 import sys
 import traceback
 import types
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -15,9 +21,14 @@ from raylm.models.family import Cache, Family
 from raylm.settings.families import OwnSettings
 from raylm.vocabulary import Vocabulary
 
+SOURCE_HASH_LENGTH = 12  # Hexadecimal digits in a module's name. They only need to tell one process's sources apart.
+
 
 class PlainModule(Family):
-    """It keeps no cache, so generation feeds it the whole context for each token."""
+    """Makes a causal language model of a module that maps token ids [batch, length] to logits.
+
+    It keeps no KV cache, so generation runs the module on the whole context for each new token.
+    """
 
     def __init__(self, net: nn.Module, settings: OwnSettings, vocabulary: Vocabulary, seq_len: int) -> None:
         super().__init__(settings, vocabulary, seq_len)
@@ -27,23 +38,39 @@ class PlainModule(Family):
         logits = self.run(self.net, ids)
         shape = list(logits.shape) if isinstance(logits, Tensor) else None
         if not shape or shape[:-1] != list(ids.shape) or shape[-1] < self.vocabulary.size:
+            expected_shape = [*ids.shape, self.vocabulary.size]
             raise UserError(
-                f"model.family={self.settings.family} must return logits of shape {[*ids.shape, self.vocabulary.size]} "
-                f"for ids of shape {list(ids.shape)}, and returned {shape or type(logits).__name__}."
+                f"model.family={self.settings.family} must return logits of shape {expected_shape} "
+                f"for token ids of shape {list(ids.shape)}, and returned {shape or type(logits).__name__}."
             )
         return logits
 
 
 def build(settings: OwnSettings, vocabulary: Vocabulary, seq_len: int, source: str | None) -> Family:
-    where, _, name = settings.family.rpartition(":")
-    kind = getattr(_module(where, source or ""), name, None)
-    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
-        raise UserError(f"model.family: {where} has no subclass of torch.nn.Module named {name}. Check the name.")
-    if issubclass(kind, Family):
-        return kind(settings, vocabulary, seq_len)
-    signature = inspect.signature(kind)
+    """Run `source`, and build the class in it that `settings.family` names."""
+    location, _, class_name = settings.family.rpartition(":")
+    module = _load_module(location, source or "")
+    model_class = getattr(module, class_name, None)
+    if not (isinstance(model_class, type) and issubclass(model_class, nn.Module)):
+        raise UserError(
+            f"model.family: {location} has no subclass of torch.nn.Module named {class_name}. Check the name."
+        )
+
+    if issubclass(model_class, Family):
+        return model_class(settings, vocabulary, seq_len)
+    arguments = _constructor_arguments(model_class, settings, vocabulary, seq_len)
+    return PlainModule(model_class(**arguments), settings, vocabulary, seq_len)
+
+
+def _constructor_arguments(
+    model_class: type[nn.Module], settings: OwnSettings, vocabulary: Vocabulary, seq_len: int
+) -> dict[str, Any]:
+    """Return each `model.KEY` that the user set, plus `vocab_size` and `seq_len` if the constructor takes them."""
+    signature = inspect.signature(model_class)
     sizes = {"vocab_size": vocabulary.size, "seq_len": seq_len}
-    arguments = {key: size for key, size in sizes.items() if key in signature.parameters} | (settings.model_extra or {})
+    arguments = {name: size for name, size in sizes.items() if name in signature.parameters}
+    arguments.update(settings.model_extra or {})
+
     try:
         signature.bind(**arguments)
     except TypeError as error:
@@ -51,27 +78,47 @@ def build(settings: OwnSettings, vocabulary: Vocabulary, seq_len: int, source: s
             f"model.family={settings.family}: {error}. Its constructor takes {', '.join(signature.parameters)}; "
             "raylm passes vocab_size, seq_len and each model.KEY that you set."
         ) from None
-    return PlainModule(kind(**arguments), settings, vocabulary, seq_len)
+    return arguments
 
 
-def _module(where: str, source: str) -> types.ModuleType:
-    """Made from the source that travels with the run, so it needs no file on a worker and never changes under it."""
-    name = f"raylm_family_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
-    if name in sys.modules:
-        return sys.modules[name]
-    module = sys.modules[name] = types.ModuleType(name)
-    file = f"<{os.path.basename(where)} {name}>"
-    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # For tracebacks.
-    if where.endswith(".py"):
-        module.__file__ = where
-        sys.path += [folder for folder in [os.path.dirname(where)] if folder not in sys.path]  # For its own imports.
-    else:
-        module.__package__ = where.rpartition(".")[0]
+def _load_module(location: str, source: str) -> types.ModuleType:
+    """Run `source` as a module, once in each process. `location` is the file or module that it was read from."""
+    source_hash = hashlib.sha256(source.encode()).hexdigest()[:SOURCE_HASH_LENGTH]
+    module_name = f"raylm_family_{source_hash}"
+    if module_name in sys.modules:
+        return sys.modules[module_name]
+
+    module = types.ModuleType(module_name)
+    _enable_sibling_imports(module, location)
+
+    # Registering the source under an invented file name lets tracebacks show its lines.
+    file_name = f"<{os.path.basename(location)} {module_name}>"
+    linecache.cache[file_name] = (len(source), None, source.splitlines(keepends=True), file_name)
+
+    sys.modules[module_name] = module
     try:
-        exec(compile(source, file, "exec"), module.__dict__)
+        exec(compile(source, file_name, "exec"), module.__dict__)
     except Exception as error:
-        del sys.modules[name]
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-        line = lines[-1] if lines else getattr(error, "lineno", "?")
-        raise UserError(f"model.family: {where} fails at line {line}: {type(error).__name__}: {error}") from None
+        del sys.modules[module_name]
+        line = _failing_line(error, file_name)
+        raise UserError(f"model.family: {location} fails at line {line}: {type(error).__name__}: {error}") from None
     return module
+
+
+def _enable_sibling_imports(module: types.ModuleType, location: str) -> None:
+    """Let the user's code import the files beside it or, if it is in a package, use relative imports."""
+    if location.endswith(".py"):
+        module.__file__ = location
+        folder = os.path.dirname(location)
+        if folder not in sys.path:
+            sys.path.append(folder)
+    else:
+        module.__package__ = location.rpartition(".")[0]
+
+
+def _failing_line(error: Exception, file_name: str) -> int | str | None:
+    """Return the last line of the user's source in the traceback. A syntax error has none, but carries its own."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file_name]
+    if frames:
+        return frames[-1].lineno
+    return getattr(error, "lineno", "?")

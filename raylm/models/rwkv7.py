@@ -1,4 +1,25 @@
-"""RWKV-7: a recurrent network whose state is a small matrix for each head. Names follow the official checkpoints."""
+"""The `rwkv7` family: a recurrent network whose state is one small matrix for each head.
+
+Each block has a time mix, which takes the place of attention, and a channel mix, which is its MLP. Both start with a
+token shift: a learned blend, per channel, of each position's input with that of the position before. `raylm.ops.wkv`
+has the recurrence. Decoding takes constant memory, so the context has no limit.
+
+Source: Peng et al., "RWKV-7 'Goose' with Expressive Dynamic State Evolution" (2025). The forward pass is the same
+function as in the official code, BlinkDL/RWKV-LM. The initial values and the default low ranks are those of the speech
+model that this family reproduces, called "the original" below; the official recipe has newer ones.
+
+Parameter names follow the official checkpoints, and use these letters:
+    r   receptance (the query)    k   key      a   write rate (the paper's "in-context learning rate")
+    w   decay                     v   value    g   output gate
+`x_r` is the token shift for r, and so on. `w0` is a bias, and `w1` and `w2` are the factors of a low-rank matrix.
+
+Shapes, where width = heads × head_size:
+    ids                     [batch, length]
+    x                       [batch, length, width]
+    per-channel parameters  [1, 1, width]
+    low-rank factors        [width, rank] and [rank, width]
+    the recurrence's state  [batch, heads, head_size, head_size]
+"""
 
 import math
 
@@ -6,28 +27,66 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raylm.models.family import Batch, Cache, Family, Group, Outcome, State
-from raylm.models.layers import advance
-from raylm.ops import full_precision, wide
+from raylm.models.family import TRAINING_FLOPS_PER_MULTIPLY_ADD, Family
+from raylm.models.layers import advance_cache
+from raylm.models.structures import Batch, Cache, Group, LayerCache, Outcome, State
+from raylm.ops import full_precision, upcast
 from raylm.ops.cross_entropy import head_loss
 from raylm.ops.squared_relu import squared_relu
 from raylm.ops.wkv import wkv
 from raylm.settings.families import RWKV7Settings
 from raylm.vocabulary import Vocabulary
 
+# Constants of the architecture, as in the official code.
+MIN_LOG_DECAY = -math.exp(-0.5)  # Keeps each decay between 0.545 and 1, which the chunked recurrence relies on.
+GROUP_NORM_EPS = 6.4e-4  # It is the same for every head size.
+MIN_SQUARED_KEY_NORM = 1e-24  # The square of the epsilon in `F.normalize`.
+MLP_EXPANSION = 4
+LOW_RANK_PARAMETERS = ("w1", "w2", "a1", "a2", "v1", "v2", "g1", "g2")
 
-def ranks(settings: RWKV7Settings) -> dict[str, int]:
-    """The low ranks of the decay, the write rate, the value mix and the gate."""
+# The original's low ranks grow with the width, and are rounded to a multiple of 32.
+RANK_MULTIPLE = 32
+DECAY_RANK_FACTOR = 1.8  # Times √width.
+WRITE_RATE_RANK_FACTOR = 1.8  # Times √width.
+VALUE_RANK_FACTOR = 1.3  # Times √width.
+GATE_RANK_FACTOR = 0.6  # Times width ** GATE_RANK_EXPONENT.
+GATE_RANK_EXPONENT = 0.8
 
-    def rounded(size: float) -> int:
-        return max(32, 32 * round(size / 32))
+# The original's initial values. A token shift's weight for the previous token starts as
+#     1 − (channel / width) ** (exponent · shallowness) − drop · depth,
+# so low channels and early layers take the most from that token. These are the pairs (exponent, drop).
+TIME_SHIFT_CURVES = {
+    "r": (0.2, 0.0),
+    "w": (0.9, 0.0),
+    "k": (0.9, 0.4),
+    "v": (0.4, 0.6),
+    "a": (0.9, 0.0),
+    "g": (0.2, 0.0),
+}
+CHANNEL_SHIFT_EXPONENT = 4  # The channel mix's token shift has the exponent shallowness ** 4.
+# The decay's bias rises from −6.5 to −1.5 across the channels, so the first channels remember for longest.
+DECAY_BIAS_START = -6.5
+DECAY_BIAS_SPAN = 5
+DECAY_BIAS_EXPONENT = 0.85  # Plus √depth.
+REMOVAL_KEY_SCALE = 0.85
+LOW_RANK_GAIN = 0.1  # Of the orthogonal second factor. The first factor starts at zero.
+# Projections start uniform within ± bound / √width. Those into the residual stream start at zero.
+PROJECTION_BOUND = 0.5
+KEY_PROJECTION_BOUND = 0.05
 
-    root = math.sqrt(settings.width)
+
+def low_ranks(settings: RWKV7Settings) -> dict[str, int]:
+    """Return the ranks for the decay (w), the write rate (a), the value residual (v) and the gate (g)."""
+
+    def rounded(rank: float) -> int:
+        return max(RANK_MULTIPLE, RANK_MULTIPLE * round(rank / RANK_MULTIPLE))
+
+    sqrt_width = math.sqrt(settings.width)
     return {
-        "w": settings.decay_rank or rounded(1.8 * root),
-        "a": settings.rate_rank or rounded(1.8 * root),
-        "v": settings.value_rank or rounded(1.3 * root),
-        "g": settings.gate_rank or rounded(0.6 * settings.width**0.8),
+        "w": settings.decay_rank or rounded(DECAY_RANK_FACTOR * sqrt_width),
+        "a": settings.rate_rank or rounded(WRITE_RATE_RANK_FACTOR * sqrt_width),
+        "v": settings.value_rank or rounded(VALUE_RANK_FACTOR * sqrt_width),
+        "g": settings.gate_rank or rounded(GATE_RANK_FACTOR * settings.width**GATE_RANK_EXPONENT),
     }
 
 
@@ -35,105 +94,164 @@ def _per_channel(values: Tensor) -> nn.Parameter:
     return nn.Parameter(values.float().view(1, 1, -1))
 
 
-def _linear(inputs: int, outputs: int, bound: float) -> nn.Linear:
+def _token_shift_weights(width: int, exponent: float, drop: float = 0.0) -> nn.Parameter:
+    channel_fraction = torch.arange(width, dtype=torch.float64) / width
+    return _per_channel(1 - channel_fraction**exponent - drop)
+
+
+def _decay_bias(width: int, depth: float) -> nn.Parameter:
+    ramp = torch.arange(width, dtype=torch.float64) / max(1, width - 1)
+    return _per_channel(DECAY_BIAS_START + DECAY_BIAS_SPAN * ramp ** (DECAY_BIAS_EXPONENT + math.sqrt(depth)))
+
+
+def _uniform_linear(inputs: int, outputs: int, bound: float) -> nn.Linear:
     linear = nn.Linear(inputs, outputs, bias=False)
     nn.init.uniform_(linear.weight, -bound, bound)
     return linear
 
 
-def _low_rank(width: int, rank: int) -> tuple[nn.Parameter, nn.Parameter]:
-    up = nn.init.orthogonal_(torch.empty(rank, width), gain=0.1 * max(1.0, math.sqrt(rank / width)))
-    return nn.Parameter(torch.zeros(width, rank)), nn.Parameter(up)
+def _low_rank_factors(width: int, rank: int) -> tuple[nn.Parameter, nn.Parameter]:
+    gain = LOW_RANK_GAIN * max(1.0, math.sqrt(rank / width))
+    down = torch.zeros(width, rank)
+    up = nn.init.orthogonal_(torch.empty(rank, width), gain=gain)
+    return nn.Parameter(down), nn.Parameter(up)
 
 
-def _towards_previous(x: Tensor, memory: State | None, name: str) -> Tensor:
-    """xₜ₋₁ − xₜ. Before the first position stands zero, or what the memory holds."""
-    before = memory[name] if memory and name in memory else torch.zeros_like(x[:, :1])
-    if memory is not None:
-        memory[name] = x[:, -1:].clone()
-    return torch.cat([before, x[:, :-1]], 1) - x
+def _previous_minus_current(x: Tensor, layer_cache: LayerCache | None, name: str) -> Tensor:
+    """Return xₜ₋₁ − xₜ for the token shift, and cache the last position of x under `name`.
+
+    The position before the first one is taken from the cache, and is zero if the cache does not have it.
+    """
+    before_first = torch.zeros_like(x[:, :1])
+    if layer_cache is not None:
+        before_first = layer_cache.get(name, before_first)
+        layer_cache[name] = x[:, -1:].clone()  # A view would keep all of x in memory.
+    return torch.cat([before_first, x[:, :-1]], dim=1) - x
 
 
 class TimeMix(nn.Module):
+    """The recurrent layer, which moves information between positions."""
+
     def __init__(self, settings: RWKV7Settings, layer: int) -> None:
         super().__init__()
-        width, rank, self.size = settings.width, ranks(settings), settings.head_size
-        channel = torch.arange(width, dtype=torch.float64)
-        z, depth, shallowness = channel / width, layer / max(1, settings.layers - 1), 1 - layer / settings.layers
-        self.x_r = _per_channel(1 - z ** (0.2 * shallowness))
-        self.x_w = _per_channel(1 - z ** (0.9 * shallowness))
-        self.x_k = _per_channel(1 - z ** (0.9 * shallowness) - 0.4 * depth)
-        self.x_v = _per_channel(1 - z ** (0.4 * shallowness) - 0.6 * depth)
-        self.x_a = _per_channel(1 - z ** (0.9 * shallowness))
-        self.x_g = _per_channel(1 - z ** (0.2 * shallowness))
-        self.w0 = _per_channel(-6.5 + 5 * (channel / max(1, width - 1)) ** (0.85 + math.sqrt(depth)))
-        self.w1, self.w2 = _low_rank(width, rank["w"])
-        self.a0 = _per_channel(torch.zeros(width))
-        self.a1, self.a2 = _low_rank(width, rank["a"])
-        if layer:  # The first block's values are what the others mix in, so it has no mix of its own.
-            self.v0 = _per_channel(torch.ones(width))
-            self.v1, self.v2 = _low_rank(width, rank["v"])
-        self.g1, self.g2 = _low_rank(width, rank["g"])
-        self.k_k, self.k_a = _per_channel(torch.full((width,), 0.85)), _per_channel(torch.ones(width))
-        self.r_k = nn.Parameter(torch.zeros(width // self.size, self.size))
-        self.receptance = _linear(width, width, 0.5 / math.sqrt(width))
-        self.key = _linear(width, width, 0.05 / math.sqrt(width))
-        self.value = _linear(width, width, 0.5 / math.sqrt(width))
-        self.output = _linear(width, width, 0.0)
-        self.ln_x = nn.GroupNorm(width // self.size, width, eps=6.4e-4)
+        self.size = settings.head_size
+        width = settings.width
+        heads = width // settings.head_size
+        rank = low_ranks(settings)
+        depth = layer / max(1, settings.layers - 1)  # From 0 in the first layer to 1 in the last.
+        shallowness = 1 - layer / settings.layers  # From 1 in the first layer to almost 0 in the last.
 
-    def forward(self, x: Tensor, first_v: Tensor | None, memory: State | None) -> tuple[Tensor, Tensor]:
-        shift = _towards_previous(x, memory, "time_input")
-        x_r, x_w, x_k, x_v, x_a, x_g = (
-            torch.addcmul(x, shift, mix) for mix in (self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
-        )
-        r, k, v = wide(self.receptance(x_r)), wide(self.key(x_k)), wide(self.value(x_v))
-        log_decay = -math.exp(-0.5) * torch.sigmoid(self.w0 + torch.tanh(x_w @ self.w1) @ self.w2)
-        rate = torch.sigmoid(self.a0 + x_a @ self.a1 @ self.a2)
+        def token_shift(letter: str) -> nn.Parameter:
+            exponent, drop = TIME_SHIFT_CURVES[letter]
+            return _token_shift_weights(width, exponent * shallowness, drop * depth)
+
+        self.x_r = token_shift("r")
+        self.x_w = token_shift("w")
+        self.x_k = token_shift("k")
+        self.x_v = token_shift("v")
+        self.x_a = token_shift("a")
+        self.x_g = token_shift("g")
+
+        self.w0 = _decay_bias(width, depth)
+        self.w1, self.w2 = _low_rank_factors(width, rank["w"])
+        self.a0 = _per_channel(torch.zeros(width))
+        self.a1, self.a2 = _low_rank_factors(width, rank["a"])
+        if layer > 0:  # The later layers blend in the first layer's values, so the first has nothing to blend in.
+            self.v0 = _per_channel(torch.ones(width))
+            self.v1, self.v2 = _low_rank_factors(width, rank["v"])
+        self.g1, self.g2 = _low_rank_factors(width, rank["g"])
+
+        self.k_k = _per_channel(torch.full((width,), REMOVAL_KEY_SCALE))  # Scales the key into the removal key.
+        self.k_a = _per_channel(torch.ones(width))  # How strongly the write rate scales the key.
+        self.r_k = nn.Parameter(torch.zeros(heads, settings.head_size))  # Weights the current token's bonus.
+
+        self.receptance = _uniform_linear(width, width, bound=PROJECTION_BOUND / math.sqrt(width))
+        self.key = _uniform_linear(width, width, bound=KEY_PROJECTION_BOUND / math.sqrt(width))
+        self.value = _uniform_linear(width, width, bound=PROJECTION_BOUND / math.sqrt(width))
+        self.output = _uniform_linear(width, width, bound=0.0)
+        self.ln_x = nn.GroupNorm(heads, width, eps=GROUP_NORM_EPS)
+
+    def forward(self, x: Tensor, first_v: Tensor | None, layer_cache: LayerCache | None) -> tuple[Tensor, Tensor]:
+        """Return the output and the first layer's values. In the first layer itself, `first_v` is None."""
+        shift = _previous_minus_current(x, layer_cache, "time_input")
+        x_r = torch.addcmul(x, shift, self.x_r)
+        x_w = torch.addcmul(x, shift, self.x_w)
+        x_k = torch.addcmul(x, shift, self.x_k)
+        x_v = torch.addcmul(x, shift, self.x_v)
+        x_a = torch.addcmul(x, shift, self.x_a)
+        x_g = torch.addcmul(x, shift, self.x_g)
+
+        r = upcast(self.receptance(x_r))
+        k = upcast(self.key(x_k))
+        v = upcast(self.value(x_v))
+        log_decay = MIN_LOG_DECAY * torch.sigmoid(self.w0 + torch.tanh(x_w @ self.w1) @ self.w2)
+        write_rate = torch.sigmoid(self.a0 + x_a @ self.a1 @ self.a2)
         gate = torch.sigmoid(x_g @ self.g1) @ self.g2
+
         if first_v is None:
             first_v = v
         else:
-            v = torch.addcmul(v, first_v - v, torch.sigmoid(self.v0 + x_v @ self.v1 @ self.v2))
-        removed, k = k * self.k_k, k * torch.addcmul(1 - self.k_a, rate, self.k_a)
-        r, log_decay, k, v, removed, rate = (
-            t.unflatten(-1, (-1, self.size)) for t in (r, log_decay, k, v, removed, rate)
+            first_v_fraction = torch.sigmoid(self.v0 + x_v @ self.v1 @ self.v2)
+            v = torch.addcmul(v, first_v - v, first_v_fraction)
+
+        # The state forgets what it holds under the removal key, and then stores v under k.
+        removal_key = k * self.k_k
+        k = k * torch.addcmul(1 - self.k_a, write_rate, self.k_a)
+        r, log_decay, k, v, removal_key, write_rate = (
+            tensor.unflatten(-1, (-1, self.size)) for tensor in (r, log_decay, k, v, removal_key, write_rate)
         )
-        removed = removed * (removed * removed).sum(-1, keepdim=True).clamp(min=1e-24).rsqrt()
+        squared_norm = (removal_key * removal_key).sum(-1, keepdim=True)
+        removal_key = removal_key * squared_norm.clamp(min=MIN_SQUARED_KEY_NORM).rsqrt()
+
+        state = layer_cache.get("wkv") if layer_cache else None
         with full_precision(x):
-            y, state = wkv(r, log_decay, k, v, -removed, removed * rate, memory.get("wkv") if memory else None)
-        if memory is not None:
-            memory["wkv"] = state
-        # The group norm, by the layer norm's faster kernel.
-        y = F.layer_norm(y, (self.size,), eps=self.ln_x.eps)
-        y = torch.addcmul(self.ln_x.bias.view_as(self.r_k), y, self.ln_x.weight.view_as(self.r_k))
-        y = torch.addcmul(y, v, (r * k * self.r_k).sum(-1, keepdim=True))
+            y, state = wkv(r, log_decay, k, v, a=-removal_key, b=removal_key * write_rate, state=state)
+        if layer_cache is not None:
+            layer_cache["wkv"] = state
+
+        y = self._normalise_heads(y)
+        bonus = (r * k * self.r_k).sum(-1, keepdim=True)  # Lets the current token's value bypass the state.
+        y = torch.addcmul(y, v, bonus)
         return self.output(y.flatten(2) * gate), first_v
+
+    def _normalise_heads(self, y: Tensor) -> Tensor:
+        """Apply the group norm `ln_x` to y [batch, length, heads, head_size], with the faster layer norm kernel."""
+        y = F.layer_norm(y, (self.size,), eps=self.ln_x.eps)
+        bias = self.ln_x.bias.view(-1, self.size)
+        weight = self.ln_x.weight.view(-1, self.size)
+        return torch.addcmul(bias, y, weight)
 
 
 class ChannelMix(nn.Module):
+    """A squared-ReLU MLP on the token-shifted input."""
+
     def __init__(self, settings: RWKV7Settings, layer: int) -> None:
         super().__init__()
         width = settings.width
-        z = torch.arange(width, dtype=torch.float64) / width
-        self.x_k = _per_channel(1 - z ** ((1 - layer / settings.layers) ** 4))
-        self.key, self.value = _linear(width, 4 * width, 0.5 / math.sqrt(width)), _linear(4 * width, width, 0.0)
+        shallowness = 1 - layer / settings.layers
+        self.x_k = _token_shift_weights(width, exponent=shallowness**CHANNEL_SHIFT_EXPONENT)
+        self.key = _uniform_linear(width, MLP_EXPANSION * width, bound=PROJECTION_BOUND / math.sqrt(width))
+        self.value = _uniform_linear(MLP_EXPANSION * width, width, bound=0.0)
 
-    def forward(self, x: Tensor, memory: State | None) -> Tensor:
-        mixed = torch.addcmul(x, _towards_previous(x, memory, "channel_input"), self.x_k)
-        return self.value(squared_relu(self.key(mixed)))
+    def forward(self, x: Tensor, layer_cache: LayerCache | None) -> Tensor:
+        shift = _previous_minus_current(x, layer_cache, "channel_input")
+        x_k = torch.addcmul(x, shift, self.x_k)
+        return self.value(squared_relu(self.key(x_k)))
 
 
 class Block(nn.Module):
     def __init__(self, settings: RWKV7Settings, layer: int) -> None:
         super().__init__()
-        self.ln1, self.att = nn.LayerNorm(settings.width), TimeMix(settings, layer)
-        self.ln2, self.ffn = nn.LayerNorm(settings.width), ChannelMix(settings, layer)
+        self.ln1 = nn.LayerNorm(settings.width)
+        self.att = TimeMix(settings, layer)
+        self.ln2 = nn.LayerNorm(settings.width)
+        self.ffn = ChannelMix(settings, layer)
 
-    def forward(self, x: Tensor, first_v: Tensor | None, memory: State | None) -> tuple[Tensor, Tensor]:
-        y, first_v = self.att(self.ln1(x), first_v, memory)
+    def forward(self, x: Tensor, first_v: Tensor | None, layer_cache: LayerCache | None) -> tuple[Tensor, Tensor]:
+        y, first_v = self.att(self.ln1(x), first_v, layer_cache)
         x = x + y
-        return x + self.ffn(self.ln2(x), memory), first_v
+        x = x + self.ffn(self.ln2(x), layer_cache)
+        return x, first_v
 
 
 class RWKV7(Family):
@@ -142,34 +260,47 @@ class RWKV7(Family):
     def __init__(self, settings: RWKV7Settings, vocabulary: Vocabulary, seq_len: int) -> None:
         super().__init__(settings, vocabulary, seq_len)
         self.context = None
-        self.emb, self.ln_in = nn.Embedding(vocabulary.size, settings.width), nn.LayerNorm(settings.width)
+        self.emb = nn.Embedding(vocabulary.size, settings.width)
+        self.ln_in = nn.LayerNorm(settings.width)
         self.blocks = nn.ModuleList(Block(settings, layer) for layer in range(settings.layers))
-        self.ln_out, self.head = nn.LayerNorm(settings.width), nn.Linear(settings.width, vocabulary.size, bias=False)
+        self.ln_out = nn.LayerNorm(settings.width)
+        self.head = nn.Linear(settings.width, vocabulary.size, bias=False)
 
     def features(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
-        advance(cache, ids.shape[1], self.context)
-        x, first_v = self.ln_in(self.emb(ids)), None
+        advance_cache(cache, ids.shape[1], self.context)
+        x = self.ln_in(self.emb(ids))
+        first_v = None
         for index, block in enumerate(self.blocks):
-            x, first_v = self.run(block, x, first_v, cache.layers[index] if cache else None)
+            layer_cache = cache.layers[index] if cache else None
+            x, first_v = self.run(block, x, first_v, layer_cache)
         return self.ln_out(x)
 
     def logits(self, features: Tensor) -> Tensor:
         return self.head(features)
 
     def objective(self, batch: Batch, state: State) -> Outcome:
-        penalty = self.settings.logit_penalty
-        objective, loss = head_loss(self.features(batch.inputs), self.head.weight, batch.targets, penalty=penalty)
+        """The objective includes the penalty on the largest logit, and the logged loss does not."""
+        features = self.features(batch.inputs)
+        objective, loss = head_loss(features, self.head.weight, batch.targets, penalty=self.settings.logit_penalty)
         return Outcome(objective, {"loss": loss}, state)
 
     def parameter_groups(self) -> list[Group]:
-        """As in the official recipe, any weight decay is for the large matrices only."""
-        large = [module.weight for module in self.modules() if isinstance(module, nn.Linear | nn.Embedding)]
-        taken = set(large)
-        rest = [parameter for parameter in self.parameters() if parameter not in taken]
-        return [Group("decayed", large), Group("undecayed", rest, decay_scale=0.0)]  # type: ignore[arg-type]
+        """As in the official recipe, weight decay applies only to the projections, the embedding and the head."""
+        decayed = [module.weight for module in self.modules() if isinstance(module, nn.Linear | nn.Embedding)]
+        grouped = set(decayed)
+        undecayed = [parameter for parameter in self.parameters() if parameter not in grouped]
+        return [Group("decayed", decayed), Group("undecayed", undecayed, decay_scale=0.0)]  # type: ignore[arg-type]
 
     def flops_per_token(self) -> float:
-        """The recurrence counts as its plain form: four products of a vector with the state."""
-        low_rank = sum(p.numel() for name, p in self.named_parameters() if p.ndim == 2 and name[-1] in "12")
+        """Count the recurrence as its plain twin computes it: four products of a vector with each head's state."""
+        low_rank = sum(
+            parameter.numel()
+            for name, parameter in self.named_parameters()
+            if name.rpartition(".")[2] in LOW_RANK_PARAMETERS
+        )
         recurrence = self.settings.layers * 4 * self.settings.width * self.settings.head_size
-        return super().flops_per_token() + 6.0 * (low_rank + recurrence)
+        return super().flops_per_token() + TRAINING_FLOPS_PER_MULTIPLY_ADD * (low_rank + recurrence)
+
+
+# A released name, which users' stored families may import.
+ranks = low_ranks

@@ -1,4 +1,19 @@
-"""The output product and the loss, a chunk of tokens at a time, so that all logits never exist at once."""
+"""The cross-entropy loss, and a fast path that fuses it with the output projection (the model's head).
+
+The logits are usually the largest tensor in a training step. `head_loss` computes them for one chunk of tokens at a
+time, so they never all exist at once. Losses are sums and not means: the training loop divides by the number of
+targets on all ranks.
+
+Two options change the objective:
+    cap       Soft-caps the logits as cap·tanh(logits / cap), as in Gemma 2.
+    penalty   Adds penalty / 2 times the square of each position's largest logit. This is RWKV's "L2Wrap".
+
+Shapes:
+    features  [..., width]
+    weight    [vocab_size, width]
+    logits    [..., vocab_size]
+    targets   [...], token ids or IGNORED
+"""
 
 from typing import Any
 
@@ -6,98 +21,132 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raylm.ops import full_precision, product_dtype, wide
+from raylm.ops import dispatch, full_precision, matmul_dtype, upcast
+from raylm.ops.dispatch import use_fast_path
 
-IGNORED = -1  # A target that does not count.
-# Logits in a chunk. A CPU wants them to stay in its cache, a GPU wants few launches.
-CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 28}
-
-
-def chunk_tokens(vocab_size: int, device: torch.device) -> int:
-    return max(128, CHUNK_LOGITS.get(device.type, 1 << 24) // vocab_size)
+IGNORED = -1  # The target at a position that does not count towards the loss, such as padding.
+MIN_CHUNK_TOKENS = 128  # However large the vocabulary is, a chunk must make an efficient matrix product.
 
 
-def capped(logits: Tensor, cap: float | None) -> Tensor:
-    return cap * torch.tanh(wide(logits) / cap) if cap else logits
+def tokens_per_chunk(vocab_size: int, device: torch.device) -> int:
+    """Return how many tokens' logits to compute at a time on this device."""
+    return max(MIN_CHUNK_TOKENS, dispatch.logits_per_chunk(device) // vocab_size)
+
+
+def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
+    """Squash the logits smoothly into (−cap, cap). Without a cap, return them unchanged."""
+    if not cap:
+        return logits
+    return cap * torch.tanh(upcast(logits) / cap)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """The sum over all targets that count."""
-    return F.cross_entropy(wide(logits).flatten(0, -2), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+    """Return the cross-entropy in nats, summed over all targets that are not IGNORED."""
+    return F.cross_entropy(upcast(logits).flatten(0, -2), targets.flatten(), ignore_index=IGNORED, reduction="sum")
 
 
 def head_loss_plain(
     features: Tensor, weight: Tensor, targets: Tensor, cap: float | None = None, penalty: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """Two sums over the targets: the objective, and its cross-entropy alone.
+    """Return two sums over the targets: the objective to minimise, and the cross-entropy alone, detached.
 
-    The objective adds `penalty` / 2 times each position's squared largest logit.
+    The two differ only by the penalty.
     """
-    logits = capped(wide(F.linear(features, weight)), cap)
+    logits = soft_cap(upcast(F.linear(features, weight)), cap)
     loss = cross_entropy(logits, targets)
-    largest = logits.max(-1).values * (targets != IGNORED)
-    return loss + penalty / 2 * largest.square().sum(), loss.detach()
+    largest = torch.where(targets != IGNORED, logits.max(-1).values, 0)
+    objective = loss + penalty / 2 * largest.square().sum()
+    return objective, loss.detach()
 
 
 def head_loss(
     features: Tensor, weight: Tensor, targets: Tensor, cap: float | None = None, penalty: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """`head_loss_plain` in chunks."""
-    dtype = product_dtype(features)
-    features, targets = features.flatten(0, -2), targets.flatten()
-    if not targets.is_cuda and not (counted := targets != IGNORED).all():  # On a GPU, the host would have to wait.
-        features, targets = features[counted], targets[counted]
+    """Compute `head_loss_plain` one chunk of tokens at a time."""
+    if not use_fast_path("head_loss", features):
+        return head_loss_plain(features, weight, targets, cap, penalty)
+
+    dtype = matmul_dtype(features)
+    features = features.flatten(0, -2)
+    targets = targets.flatten()
+    if use_fast_path("drop_ignored_targets", targets):
+        is_counted = targets != IGNORED
+        if not is_counted.all():
+            features = features[is_counted]
+            targets = targets[is_counted]
+
     with full_precision(features):
         return _HeadLoss.apply(features, weight, targets, cap, penalty, dtype)
 
 
 class _HeadLoss(torch.autograd.Function):
-    """Each chunk's gradient is worked out while its logits are at hand. The backward pass only scales them."""
+    """The forward pass computes each chunk's gradients while it has the logits. The backward pass only scales them.
+
+    Matrix products run in `dtype`, and everything else in at least float32.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, features: Tensor, weight: Tensor, targets: Tensor, cap: float, penalty: float, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        matrix = weight.to(dtype)
-        d_features, d_weight = torch.empty_like(features), torch.zeros_like(weight)
-        counts = (targets != IGNORED).to(weight.dtype)[:, None]
-        targets = targets.clamp(min=0)[:, None]
-        loss, squares = weight.new_zeros(()), weight.new_zeros(())
-        size = chunk_tokens(len(weight), weight.device)
-        for start in range(0, len(features), size):
-            chunk = slice(start, start + size)
-            inputs, target, count = features[chunk].to(dtype), targets[chunk], counts[chunk]
-            logits = wide(inputs @ matrix.T)
+        cast_weight = weight.to(dtype)
+        masks = (targets != IGNORED).to(weight.dtype)[:, None]  # 1 where the target counts, and 0 elsewhere.
+        targets = targets.clamp(min=0)[:, None]  # Ignored targets need a valid index too.
+
+        loss = weight.new_zeros(())
+        largest_squared = weight.new_zeros(())
+        grad_features = torch.empty_like(features)
+        grad_weight = torch.zeros_like(weight)
+
+        chunk_size = tokens_per_chunk(len(weight), weight.device)
+        for start in range(0, len(features), chunk_size):
+            chunk = slice(start, start + chunk_size)
+            inputs = features[chunk].to(dtype)
+            target = targets[chunk]
+            mask = masks[chunk]
+
+            logits = upcast(inputs @ cast_weight.T)
             if cap:
                 logits.div_(cap).tanh_().mul_(cap)
-            log_p = logits.log_softmax(-1)
-            loss -= (log_p.gather(1, target) * count).sum()
-            slope = log_p.exp_().scatter_add_(1, target, -count)  # [tokens, vocabulary]
+            log_probs = logits.log_softmax(-1)
+            loss -= (log_probs.gather(1, target) * mask).sum()
+
+            # The cross-entropy's gradient is softmax(logits) − one_hot(target).
+            grad_logits = log_probs.exp_().scatter_add_(1, target, -mask)
             if penalty:
-                largest, where = _largest(logits)
-                squares += (largest.square() * count).sum()
-                slope.scatter_add_(1, where, penalty * largest)
-            if cap:
-                slope.addcmul_(slope, logits.square_(), value=-1 / cap**2)
-            # Ignored positions are zeroed on the narrow side of each product, which spares a pass over the logits.
-            slope = slope.to(dtype)
-            d_features[chunk] = (slope @ matrix) * count
+                largest, largest_index = _largest_logit(logits)
+                largest_squared += (largest.square() * mask).sum()
+                grad_logits.scatter_add_(1, largest_index, penalty * largest)
+            if cap:  # The soft cap's derivative is 1 − (capped logit / cap)².
+                grad_logits.addcmul_(grad_logits, logits.square_(), value=-1 / cap**2)
+
+            # Masking the [tokens, width] side of each product saves a pass over the much larger logits.
+            grad_logits = grad_logits.to(dtype)
+            grad_features[chunk] = (grad_logits @ cast_weight) * mask
             if dtype == weight.dtype:
-                d_weight.addmm_(slope.T, inputs * count)
+                grad_weight.addmm_(grad_logits.T, inputs * mask)
             else:
-                d_weight += slope.T @ (inputs * count.to(dtype))
-        ctx.save_for_backward(d_features, d_weight)
+                grad_weight += grad_logits.T @ (inputs * mask.to(dtype))
+
+        ctx.save_for_backward(grad_features, grad_weight)
         ctx.mark_non_differentiable(loss)
-        return loss + penalty / 2 * squares, loss
+        return loss + penalty / 2 * largest_squared, loss
 
     @staticmethod
-    def backward(ctx: Any, d_objective: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        d_features, d_weight = ctx.saved_tensors
-        return d_features * d_objective, d_weight * d_objective, None, None, None, None
+    def backward(ctx: Any, grad_objective: Tensor, _grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        grad_features, grad_weight = ctx.saved_tensors
+        return grad_features * grad_objective, grad_weight * grad_objective, None, None, None, None
 
 
-def _largest(logits: Tensor) -> tuple[Tensor, Tensor]:
-    if logits.device.type != "cpu":
+def _largest_logit(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each token's largest logit and its index, both as [tokens, 1]."""
+    if not use_fast_path("numpy_argmax", logits):
         return logits.max(-1, keepdim=True)
-    where = torch.from_numpy(logits.numpy().argmax(-1))[:, None]  # NumPy's search is vectorised; torch's is not.
-    return logits.gather(1, where), where
+    index = torch.from_numpy(logits.numpy().argmax(-1))[:, None]
+    return logits.gather(1, index), index
+
+
+# Released names, which users' stored families may import.
+CHUNK_LOGITS = dispatch.CHUNK_LOGITS
+capped = soft_cap
+chunk_tokens = tokens_per_chunk

@@ -1,4 +1,9 @@
-"""x / √(mean(x²) + ε), in float32 at least."""
+"""RMS normalisation without a weight: x / √(mean(x²) + ε), computed in at least float32.
+
+Source: Zhang and Sennrich, "Root Mean Square Layer Normalization" (2019).
+
+Shapes: x and the result are [..., width], and the mean is taken over the last dimension.
+"""
 
 from typing import Any
 
@@ -6,31 +11,37 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raylm.ops import wide
+from raylm.ops import upcast
+from raylm.ops.dispatch import use_fast_path
 
 
 def rms_norm_plain(x: Tensor, eps: float) -> Tensor:
-    return (wide(x) * torch.rsqrt(wide(x).square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    mean_square = upcast(x).square().mean(-1, keepdim=True)
+    return (upcast(x) * torch.rsqrt(mean_square + eps)).to(x.dtype)
 
 
 def rms_norm(x: Tensor, eps: float) -> Tensor:
-    if x.device.type != "cpu" or torch.compiler.is_compiling():
-        return F.rms_norm(wide(x), x.shape[-1:], eps=eps).to(x.dtype)
-    return _RMSNorm.apply(wide(x), eps).to(x.dtype)
+    """Compute `rms_norm_plain` with a hand-written backward pass, or with PyTorch's own kernel where it has one."""
+    if use_fast_path("rms_norm", x):
+        return _RMSNorm.apply(upcast(x), eps).to(x.dtype)
+    return F.rms_norm(upcast(x), x.shape[-1:], eps=eps).to(x.dtype)
 
 
 class _RMSNorm(torch.autograd.Function):
-    """On a CPU torch has no kernel for this, and autograd's way back takes twice the passes over x."""
+    """PyTorch has no fused kernel for this on a CPU, and autograd's backward pass reads x twice as often as this."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1])
+        scale = mean_square.add_(eps).rsqrt_()
         y = x * scale
         ctx.save_for_backward(y, scale)
         return y
 
     @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor, None]:
+        """grad_x = scale · (grad_y − y · mean(grad_y · y))."""
         y, scale = ctx.saved_tensors
-        along = (d_y * y).sum(-1, keepdim=True)
-        return torch.addcmul(d_y, y, along, value=-1 / y.shape[-1]).mul_(scale), None
+        dot_product = (grad_y * y).sum(-1, keepdim=True)
+        grad_x = torch.addcmul(grad_y, y, dot_product, value=-1 / y.shape[-1]).mul_(scale)
+        return grad_x, None

@@ -1,41 +1,84 @@
-"""Rotary positions: components (2j, 2j + 1) of a head turn by position × frequency j."""
+"""Rotary position embedding (RoPE): components (2j, 2j + 1) of each head are rotated by position × frequency j.
+
+Source: Su et al., "RoFormer: Enhanced Transformer with Rotary Position Embedding" (2021).
+
+Shapes:
+    x       [batch, length, heads, head_size]
+    table   [length, 1, head_size / 2, 2], the cosine and the sine of each angle; the 1 broadcasts over the heads
+"""
 
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from raylm.ops import wide
+from raylm.ops import upcast
+from raylm.ops.dispatch import use_fast_path
+
+CACHED_TABLES = 32  # Each model needs one table for each power of two up to its context, at most.
 
 
-def frequencies(size: int, base: float) -> tuple[float, ...]:
+def rotary_frequencies(size: int, base: float) -> tuple[float, ...]:
+    """Return the frequency, in radians per position, of each pair of components in a head of this size."""
     return tuple(base ** (-2 * pair / size) for pair in range(size // 2))
 
 
-def turns(rates: tuple[float, ...], start: int, length: int, like: Tensor) -> Tensor:
-    """Cosines and sines as [length, 1, pairs, 2]. They are no buffer of a module, so no cast can round them."""
+def rotary_table(frequencies: tuple[float, ...], start: int, length: int, like: Tensor) -> Tensor:
+    """Return the table for `length` positions from `start`, on the device of `like` and in at least float32.
+
+    The table is cached here and is not a module's buffer, because casting the module to half precision would round it.
+    """
     dtype = torch.promote_types(like.dtype, torch.float32)
-    return _table(rates, 1 << (start + length).bit_length(), like.device, dtype)[start : start + length]
+    end = start + length
+    next_power_of_two = 1 << end.bit_length()  # Decoding then reuses one table for many tokens.
+    return _cached_table(frequencies, next_power_of_two, like.device, dtype)[start:end]
 
 
-@lru_cache(maxsize=32)
-def _table(rates: tuple[float, ...], length: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+@lru_cache(maxsize=CACHED_TABLES)
+def _cached_table(frequencies: tuple[float, ...], length: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    # Training may reuse a table that was first built during inference, and autograd rejects inference tensors.
     with torch.inference_mode(False):
-        angles = torch.outer(torch.arange(length, dtype=torch.float64), torch.tensor(rates, dtype=torch.float64))
-        return torch.stack([angles.cos(), angles.sin()], -1)[:, None].to(device, dtype)
+        positions = torch.arange(length, dtype=torch.float64)
+        angles = torch.outer(positions, torch.tensor(frequencies, dtype=torch.float64))
+        table = torch.stack([angles.cos(), angles.sin()], -1)
+        return table[:, None].to(device, dtype)
 
 
-def rotate_plain(x: Tensor, turns: Tensor) -> Tensor:
-    """x is [batch, length, heads, size]."""
-    (a, b), (cos, sin) = wide(x).unflatten(-1, (-1, 2)).unbind(-1), turns.unbind(-1)
-    return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2).to(x.dtype)
+def apply_rotary_plain(x: Tensor, table: Tensor) -> Tensor:
+    even, odd = upcast(x).unflatten(-1, (-1, 2)).unbind(-1)
+    cos, sin = table.unbind(-1)
+    rotated = torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1)
+    return rotated.flatten(-2).to(x.dtype)
+
+
+def apply_rotary(x: Tensor, table: Tensor) -> Tensor:
+    """Compute `apply_rotary_plain` as a single product of complex numbers."""
+    if not use_fast_path("rotary", x):
+        return apply_rotary_plain(x, table)
+
+    pairs = upcast(x).unflatten(-1, (-1, 2))
+    if not _can_view_as_complex(pairs):
+        pairs = pairs.clone(memory_format=torch.contiguous_format)
+    rotated = torch.view_as_complex(pairs) * torch.view_as_complex(table)
+    return torch.view_as_real(rotated).flatten(-2).to(x.dtype)
+
+
+def _can_view_as_complex(pairs: Tensor) -> bool:
+    """`torch.view_as_complex` needs every pair to start at an even offset in the tensor's storage."""
+    return pairs.storage_offset() % 2 == 0 and all(stride % 2 == 0 for stride in pairs.stride()[:-1])
+
+
+# Released names, which users' stored families may import.
+frequencies = rotary_frequencies
+
+
+def turns(rates: tuple[float, ...], start: int, length: int, like: Tensor) -> Tensor:
+    return rotary_table(rates, start, length, like)
 
 
 def rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """`rotate_plain` as one complex product. The compiler has no complex numbers, and fuses the plain form anyway."""
-    if torch.compiler.is_compiling():
-        return rotate_plain(x, turns)
-    pairs = wide(x).unflatten(-1, (-1, 2))
-    if pairs.storage_offset() % 2 or any(stride % 2 for stride in pairs.stride()[:-1]):
-        pairs = pairs.clone(memory_format=torch.contiguous_format)
-    return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns)).flatten(-2).to(x.dtype)
+    return apply_rotary(x, turns)
+
+
+def rotate_plain(x: Tensor, turns: Tensor) -> Tensor:
+    return apply_rotary_plain(x, turns)

@@ -1,200 +1,270 @@
-"""A ring of columns of leaky integrate-and-fire neurons, simulated over some tokens.
+"""Simulates the recurrent layer of the `srcn` family: columns of spiking neurons, arranged on a ring.
 
-B rows, T tokens, R sub-steps a token, C columns, M neurons a column, K partners.
+Each column receives the spikes of its nearest columns on the ring, its partners. Each token drives every neuron with a
+sinusoidal current for a few sub-steps, and sets only the phase of that current. `clock` counts the sub-steps since the
+start of the sequence.
+
+Source: the original SRCN implementation. `raylm.ops.neurons` has its constants.
+
+Shapes, where steps = length × substeps:
+    fields of Neurons   [batch, columns, neurons]
+    synapses            [columns, neurons (receiving), partners, neurons (sending)]
+    phases              [length, batch, columns, neurons]
+    raster              [steps, batch, columns, neurons], the spikes of every sub-step
 """
 
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-AMPA_DECAY, NMDA_DECAY, LEAK, CHARGE = 0.667, 0.98, 0.9, 0.1
-MOST_DRIVE, MOST_NMDA, MOST_MEMBRANE = 500.0, 1000.0, 100.0
-GATE_SLOPE, GATE_OFFSET = 0.062, math.log(3.57)  # The NMDA channel opens as σ(slope·v + offset).
-CURRENT, PERIOD, CYCLES = 13.0, 25, 2  # The input is 80 Hz: two cycles in 25 sub-steps of a millisecond.
-ADAPTATION, TARGET_RATE, THRESHOLDS = 5e-5, 0.1, (0.1, 5.0)
+from raylm.ops.dispatch import compile_function, use_fast_path
+from raylm.ops.neurons import (
+    AMPA_DECAY,
+    CURRENT_GAIN,
+    GATE_OFFSET,
+    GATE_SLOPE,
+    INPUT_AMPLITUDE,
+    MAX_DRIVE,
+    MAX_MEMBRANE,
+    MAX_NMDA,
+    MEMBRANE_DECAY,
+    NMDA_DECAY,
+    TARGET_RATE,
+    THRESHOLD_RANGE,
+    THRESHOLD_STEP,
+    Activations,
+    NeuronGradients,
+    Neurons,
+    backward_step,
+    forward_step,
+)
+
+# The input current oscillates at 80 Hz, which is 2 cycles in a period of 25 sub-steps of a millisecond.
+CYCLES = 2
+PERIOD = 25
 
 
-class Neurons(NamedTuple):
-    """Each is [B, C, M]."""
-
-    spikes: Tensor
-    membrane: Tensor
-    ampa: Tensor
-    nmda: Tensor
-    threshold: Tensor
-
-
-def angle(clock: int) -> float:
+def input_angle(clock: int) -> float:
+    """Return the input current's angle before a token's phase is added. The modulo keeps it precise in long runs."""
     return 2 * math.pi * CYCLES * (clock % PERIOD) / PERIOD
 
 
-def partners(columns: int, count: int) -> Tensor:
-    """[C, K]: the column that feeds each slot."""
-    return (torch.arange(columns, device="cpu")[:, None] - count // 2 + torch.arange(count, device="cpu")) % columns
+def partner_columns(columns: int, count: int) -> Tensor:
+    """Return [columns, count] indices: the columns that send to each column. They include the column itself."""
+    first_partner = torch.arange(columns, device="cpu")[:, None] - count // 2
+    return (first_partner + torch.arange(count, device="cpu")) % columns
 
 
 class _Fire(torch.autograd.Function):
+    """A step function of the membrane potential minus the threshold.
+
+    Its true derivative is zero, so the backward pass uses the surrogate of Zenke and Ganguli, "SuperSpike" (2018).
+    """
+
     @staticmethod
     def forward(ctx: Any, gap: Tensor) -> Tensor:
         ctx.save_for_backward(gap)
         return (gap >= 0).to(gap.dtype)
 
     @staticmethod
-    def backward(ctx: Any, d_spikes: Tensor) -> Tensor:
-        return d_spikes / (1 + ctx.saved_tensors[0].abs()) ** 2
+    def backward(ctx: Any, grad_spikes: Tensor) -> Tensor:
+        (gap,) = ctx.saved_tensors
+        return grad_spikes / (1 + gap.abs()) ** 2
 
 
 def substep_plain(neurons: Neurons, synapses: Tensor, phases: Tensor, clock: int) -> Neurons:
+    """Advance by one sub-step. `phases` are those of one token, [batch, columns, neurons]."""
     spikes, membrane, ampa, nmda, threshold = neurons
-    heard = spikes[:, partners(synapses.shape[0], synapses.shape[2])]
-    drive = torch.einsum("cikj,bckj->bci", synapses, heard).clamp(-MOST_DRIVE, MOST_DRIVE)
-    exciting, inhibiting = drive.clamp(min=0), drive.clamp(max=0)  # At exactly 0, both pass the gradient.
-    ampa = AMPA_DECAY * ampa + exciting
-    nmda = (NMDA_DECAY * nmda + exciting * torch.sigmoid(GATE_SLOPE * membrane + GATE_OFFSET)).clamp(max=MOST_NMDA)
-    current = ampa + nmda + inhibiting + CURRENT * torch.sin(angle(clock) + phases)
-    membrane = ((1 - spikes) * (LEAK * membrane + CHARGE * current)).clamp(-MOST_MEMBRANE, MOST_MEMBRANE)
+    columns, _, partner_count, _ = synapses.shape
+
+    incoming = spikes[:, partner_columns(columns, partner_count)]
+    drive = torch.einsum("cikj,bckj->bci", synapses, incoming).clamp(-MAX_DRIVE, MAX_DRIVE)
+    # The drive is exactly 0 early in every sequence. Both clamps pass the gradient there, which a ReLU would not.
+    excitation = drive.clamp(min=0)
+    inhibition = drive.clamp(max=0)
+
+    ampa = AMPA_DECAY * ampa + excitation
+    gate = torch.sigmoid(GATE_SLOPE * membrane + GATE_OFFSET)
+    nmda = (NMDA_DECAY * nmda + excitation * gate).clamp(max=MAX_NMDA)
+    current = ampa + nmda + inhibition + INPUT_AMPLITUDE * torch.sin(input_angle(clock) + phases)
+
+    # A neuron that has just fired spends one sub-step at zero.
+    membrane = (1 - spikes) * (MEMBRANE_DECAY * membrane + CURRENT_GAIN * current)
+    membrane = membrane.clamp(-MAX_MEMBRANE, MAX_MEMBRANE)
     spikes = _Fire.apply(membrane - threshold)
-    threshold = (threshold + ADAPTATION * (spikes.detach() - TARGET_RATE)).clamp(*THRESHOLDS)
-    return Neurons(spikes, membrane, ampa, nmda, threshold)
+    threshold = (threshold + THRESHOLD_STEP * (spikes.detach() - TARGET_RATE)).clamp(*THRESHOLD_RANGE)
+    return Neurons(spikes=spikes, membrane=membrane, ampa=ampa, nmda=nmda, threshold=threshold)
 
 
 def simulate_plain(
     neurons: Neurons, synapses: Tensor, phases: Tensor, clock: int, substeps: int
 ) -> tuple[Tensor, Neurons]:
-    """`synapses` is [C, M, K, M] and `phases` [T, B, C, M]. Returns all spikes, [T·R, B, C, M], and the last state."""
-    raster: list[Tensor] = []
+    """Run `substeps` sub-steps for each token. Return the raster and the final state."""
+    raster = []
     for token_phases in phases.unbind():
         for _ in range(substeps):
-            neurons = substep_plain(neurons, synapses, token_phases, clock + len(raster))
+            neurons = substep_plain(neurons, synapses, token_phases, clock)
             raster.append(neurons.spikes)
+            clock += 1
     return torch.stack(raster), neurons
 
 
 def simulate(
     neurons: Neurons, synapses: Tensor, phases: Tensor, clock: int, substeps: int, compile: bool = False
 ) -> tuple[Tensor, Neurons]:
-    """`simulate_plain` with a backward pass written by hand, which forms the synapses' gradient in one product."""
-    steps = _compiled_steps() if compile else (_forward_step, _backward_step)
-    raster, *rest = _Simulation.apply(synapses, phases, clock, substeps, steps, *neurons)
-    return raster, Neurons(raster[-1], *rest)
+    """Compute `simulate_plain` with a hand-written backward pass, which forms the synapses' gradient in one product.
+
+    With `compile`, the element-wise part of each sub-step is compiled.
+    """
+    if not use_fast_path("spiking", phases):
+        return simulate_plain(neurons, synapses, phases, clock, substeps)
+
+    raster, membrane, ampa, nmda, threshold = _Simulation.apply(synapses, phases, clock, substeps, compile, *neurons)
+    return raster, Neurons(spikes=raster[-1], membrane=membrane, ampa=ampa, nmda=nmda, threshold=threshold)
 
 
 @cache
-def _compiled_steps() -> tuple[Callable[..., Any], ...]:
-    return torch.compile(_forward_step, dynamic=False), torch.compile(_backward_step, dynamic=False)
+def _compiled(step: Callable[..., Any]) -> Callable[..., Any]:
+    return compile_function(step, dynamic=False)
 
 
-def _forward_step(drive: Tensor, phase: Tensor, *neurons: Tensor) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-    """The next state, and what the way back needs."""
-    spikes, membrane, ampa, nmda, threshold = neurons
-    clipped = drive.clamp(-MOST_DRIVE, MOST_DRIVE)
-    exciting = clipped.clamp(min=0)
-    gate = (membrane * GATE_SLOPE).add_(GATE_OFFSET).sigmoid_()
-    ampa = torch.add(exciting, ampa, alpha=AMPA_DECAY)
-    unclipped_nmda = (exciting * gate).add_(nmda, alpha=NMDA_DECAY)
-    nmda = unclipped_nmda.clamp(max=MOST_NMDA)
-    current = (ampa + nmda).add_(clipped.clamp(max=0)).add_(phase.sin(), alpha=CURRENT)
-    charged = current.mul_(CHARGE).add_(membrane, alpha=LEAK)
-    membrane = torch.addcmul(charged, charged, spikes, value=-1).clamp_(-MOST_MEMBRANE, MOST_MEMBRANE)
-    gap = membrane - threshold
-    spikes = gap.clone().ge_(0)  # In place, a comparison gives numbers: far faster on a CPU than booleans are.
-    threshold = torch.add(threshold, spikes - TARGET_RATE, alpha=ADAPTATION).clamp_(*THRESHOLDS)
-    return (spikes, membrane, ampa, nmda, threshold), (drive, gate, unclipped_nmda, charged, gap)
+class _RingHistory:
+    """A value for each neuron at each sub-step, stored so that a column's neighbours on the ring are one slice.
 
+    `padded` is [steps, batch, columns + window − 1, neurons]. It repeats the last `left` columns before the first, and
+    the first `right` columns after the last, so that no window has to wrap around.
+    """
 
-def _backward_step(phase: Tensor, spikes_before: Tensor, *saved_and_slopes: Tensor) -> tuple[Tensor, ...]:
-    """The slopes of the drive, of the phase, and of the state before."""
-    drive, gate, unclipped_nmda, charged, gap, d_spikes, d_membrane, d_ampa, d_nmda = saved_and_slopes
-    awake = 1 - spikes_before
-    d_unclipped = torch.addcdiv(d_membrane, d_spikes, gap.abs().add_(1).square_())
-    d_unclipped *= (charged * awake).abs_().le_(MOST_MEMBRANE)
-    d_current = (d_unclipped * awake).mul_(CHARGE)
-    d_ampa = d_ampa + d_current
-    d_gated = (d_nmda + d_current).mul_(unclipped_nmda.clone().le_(MOST_NMDA))
-    d_nmda, d_gated = d_gated * NMDA_DECAY, d_gated * gate
-    d_drive = (d_ampa + d_gated).mul_(drive.clone().ge_(0)).addcmul_(d_current, drive.clone().le_(0))
-    d_drive *= drive.abs().le_(MOST_DRIVE)
-    d_membrane = (d_current * (LEAK / CHARGE)).addcmul_(
-        d_gated * drive.clamp(0, MOST_DRIVE), 1 - gate, value=GATE_SLOPE
-    )
-    d_phase = phase.cos().mul_(d_current).mul_(CURRENT)
-    return d_drive, d_phase, (d_unclipped * charged).neg_(), d_membrane, d_ampa * AMPA_DECAY, d_nmda
+    def __init__(self, padded: Tensor, window: int, left: int) -> None:
+        self.padded = padded
+        self.window = window
+        self.left = left
+        self.right = window - 1 - left
+        self.columns = padded.shape[2] - (window - 1)
+        self.values = padded[:, :, left : left + self.columns]  # The view without the repeated columns.
 
-
-class _Ring:
-    """Values of all columns at many sub-steps, with the ends wrapped round, so that K neighbours are one slice."""
-
-    def __init__(self, steps: int, like: Tensor, count: int, before: int) -> None:
-        rows, self.columns, self.size = like.shape
-        self.count, self.before = count, before
-        self.all = like.new_empty(steps, rows, self.columns + count - 1, self.size)
-        self.own = self.all[:, :, before : before + self.columns]
+    @classmethod
+    def empty(cls, steps: int, like: Tensor, window: int, left: int) -> "_RingHistory":
+        batch, columns, neurons = like.shape
+        return cls(like.new_empty(steps, batch, columns + window - 1, neurons), window, left)
 
     def put(self, step: int, values: Tensor) -> None:
-        wrapped = [values[:, self.columns - self.before :], values, values[:, : self.count - 1 - self.before]]
-        torch.cat(wrapped, 1, out=self.all[step])
+        last_columns = values[:, self.columns - self.left :]
+        first_columns = values[:, : self.right]
+        torch.cat([last_columns, values, first_columns], 1, out=self.padded[step])
 
-    def neighbours(self, steps: int | slice) -> Tensor:
-        """[C, steps × B, K·M], without a copy."""
-        rows = self.all[steps].flatten(0, -3)
-        return rows.as_strided((self.columns, len(rows), self.count * self.size), (self.size, rows.stride(0), 1))
+    def windows(self, steps: int | slice) -> Tensor:
+        """Return each column's window of neighbours as a view [columns, steps × batch, window × neurons]."""
+        padded = self.padded[steps].flatten(0, -3)
+        neurons = padded.shape[-1]
+        return padded.as_strided(
+            size=(self.columns, len(padded), self.window * neurons),
+            stride=(neurons, padded.stride(0), 1),
+        )
 
 
-def _by_row(by_column: Tensor) -> Tensor:
-    return by_column.transpose(0, 1).contiguous()
+def _outgoing_synapses(synapses: Tensor, left: int) -> Tensor:
+    """Regroup the synapses by the sending column, as [columns, partners × neurons (receiving), neurons (sending)].
+
+    Column p sends to the columns p − left + j, for each j below the number of partners. Among the partners of such a
+    column, p has the index partners − 1 − j.
+    """
+    columns, _, partner_count, _ = synapses.shape
+    offsets = torch.arange(partner_count, device=synapses.device)
+    receivers = (torch.arange(columns, device=synapses.device)[:, None] - left + offsets) % columns
+    return synapses[receivers, :, partner_count - 1 - offsets].flatten(1, 2)
 
 
 class _Simulation(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, synapses: Tensor, phases: Tensor, clock: int, substeps: int, steps: Any, *state: Tensor
-    ) -> Any:
-        count, total = synapses.shape[2], len(phases) * substeps
-        state = tuple(tensor.detach().contiguous() for tensor in state)
-        phases, weights = phases.detach(), synapses.flatten(2).mT.contiguous()
-        spikes = _Ring(total + 1, state[0], count, count // 2)
-        spikes.put(0, state[0])
-        saved: list[Any] = []
-        for step in range(total):
-            drive = _by_row(spikes.neighbours(step) @ weights)
-            state, needed = steps[0](drive, phases[step // substeps] + angle(clock + step), *state)
-            spikes.put(step + 1, state[0])
-            saved += needed if any(ctx.needs_input_grad) else []
-        ctx.save_for_backward(synapses, phases, spikes.all, *saved)
-        ctx.clock, ctx.substeps, ctx.step = clock, substeps, steps[1]
-        ctx.mark_non_differentiable(state[4])
-        return spikes.own[1:], *state[1:]
+    """All sub-steps as a single autograd node. It returns the raster, and then the final state without its spikes."""
 
     @staticmethod
-    def backward(ctx: Any, d_raster: Tensor, *d_state: Tensor) -> tuple[Tensor | None, ...]:
-        synapses, phases, wrapped_spikes, *saved = ctx.saved_tensors
+    def forward(
+        ctx: Any, synapses: Tensor, phases: Tensor, clock: int, substeps: int, compile: bool, *state: Tensor
+    ) -> tuple[Tensor, ...]:
+        step_function = _compiled(forward_step) if compile else forward_step
+        partner_count = synapses.shape[2]
+        steps = len(phases) * substeps
         phases = phases.detach()
-        (columns, _, count, _), total = synapses.shape, len(d_raster)
-        spikes = _Ring(0, phases[0], count, count // 2)
-        spikes.all = wrapped_spikes
-        # Column p is heard by the columns p − (K − 1 − ⌊K/2⌋) + j, each in its slot K − 1 − j.
-        before = count - 1 - count // 2
-        slots = torch.arange(count, device=synapses.device)
-        hearers = (torch.arange(columns, device=synapses.device)[:, None] - before + slots) % columns
-        outgoing = synapses[hearers, :, count - 1 - slots].flatten(1, 2)  # [C, K·M, M]
-        d_drives, d_phases = _Ring(total, phases[0], count, before), torch.zeros_like(phases)
-        d_spikes, slopes = torch.zeros_like(phases[0]), [slope.contiguous() for slope in d_state[:3]]
-        for step in reversed(range(total)):
+        neurons = Neurons(*(tensor.detach().contiguous() for tensor in state))
+        incoming = synapses.flatten(2).mT.contiguous()  # [columns, partners × neurons (sending), neurons (receiving)]
+
+        # Entry n holds the spikes before sub-step n, so there is one more entry than there are sub-steps.
+        spikes = _RingHistory.empty(steps + 1, like=neurons.spikes, window=partner_count, left=partner_count // 2)
+        spikes.put(0, neurons.spikes)
+        saved: list[Tensor] = []
+        for step in range(steps):
+            drive = (spikes.windows(step) @ incoming).transpose(0, 1).contiguous()
+            angles = phases[step // substeps] + input_angle(clock + step)
+            neurons, activations = step_function(drive, angles, neurons)
+            spikes.put(step + 1, neurons.spikes)
+            if any(ctx.needs_input_grad):
+                saved.extend(activations)
+
+        ctx.save_for_backward(synapses, phases, spikes.padded, *saved)
+        ctx.clock = clock
+        ctx.substeps = substeps
+        ctx.compile = compile
+        ctx.mark_non_differentiable(neurons.threshold)
+        return spikes.values[1:], neurons.membrane, neurons.ampa, neurons.nmda, neurons.threshold
+
+    @staticmethod
+    def backward(
+        ctx: Any,
+        grad_raster: Tensor,
+        grad_membrane: Tensor,
+        grad_ampa: Tensor,
+        grad_nmda: Tensor,
+        _grad_threshold: Tensor,
+    ) -> tuple[Tensor | None, ...]:
+        step_function = _compiled(backward_step) if ctx.compile else backward_step
+        synapses, phases, padded_spikes, *saved = ctx.saved_tensors
+        phases = phases.detach()
+        partner_count = synapses.shape[2]
+        steps = len(grad_raster)
+        saved_per_step = len(Activations._fields)
+        spikes = _RingHistory(padded_spikes, window=partner_count, left=partner_count // 2)
+
+        # Gradients flow from receivers to senders, so their windows are the mirror image of the spikes' windows.
+        grad_drives = _RingHistory.empty(steps, like=phases[0], window=partner_count, left=spikes.right)
+        outgoing = _outgoing_synapses(synapses, left=spikes.right)
+        grad_phases = torch.zeros_like(phases)
+        grad_state = NeuronGradients(
+            spikes=torch.zeros_like(phases[0]),
+            membrane=grad_membrane.contiguous(),
+            ampa=grad_ampa.contiguous(),
+            nmda=grad_nmda.contiguous(),
+        )
+
+        for step in reversed(range(steps)):
             token = step // ctx.substeps
-            spikes_before = wrapped_spikes[step, :, count // 2 : count // 2 + columns].detach()
-            d_drive, d_phase, d_spikes, *slopes = ctx.step(
-                phases[token] + angle(ctx.clock + step),
-                spikes_before,
-                *saved[5 * step : 5 * step + 5],
-                d_spikes.add_(d_raster[step]),
-                *slopes,
-            )
-            d_drives.put(step, d_drive)
-            d_phases[token].add_(d_phase)
-            d_spikes += (d_drives.neighbours(step) @ outgoing).transpose(0, 1)
-        d_synapses = d_drives.own.flatten(0, 1).permute(1, 2, 0) @ spikes.neighbours(slice(total))
-        return d_synapses.view_as(synapses), d_phases, None, None, None, d_spikes, *slopes, None
+            angles = phases[token] + input_angle(ctx.clock + step)
+            spikes_before = spikes.values[step].detach()
+            activations = Activations(*saved[saved_per_step * step : saved_per_step * (step + 1)])
+
+            grad_state.spikes.add_(grad_raster[step])
+            grad_drive, grad_angles, grad_state = step_function(angles, spikes_before, activations, grad_state)
+            grad_drives.put(step, grad_drive)
+            grad_phases[token].add_(grad_angles)
+            grad_state.spikes.add_((grad_drives.windows(step) @ outgoing).transpose(0, 1))
+
+        grad_drives_by_column = grad_drives.values.flatten(0, 1).permute(1, 2, 0)  # [columns, neurons, steps × batch]
+        grad_synapses = grad_drives_by_column @ spikes.windows(slice(steps))
+        return grad_synapses.view_as(synapses), grad_phases, None, None, None, *grad_state, None
+
+
+# Released names, which users' stored families may import.
+ADAPTATION = THRESHOLD_STEP
+CHARGE = CURRENT_GAIN
+CURRENT = INPUT_AMPLITUDE
+LEAK = MEMBRANE_DECAY
+MOST_DRIVE = MAX_DRIVE
+MOST_MEMBRANE = MAX_MEMBRANE
+MOST_NMDA = MAX_NMDA
+THRESHOLDS = THRESHOLD_RANGE
+angle = input_angle
+partners = partner_columns

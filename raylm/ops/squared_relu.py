@@ -1,9 +1,16 @@
-"""max(x, 0)²."""
+"""The squared ReLU activation, max(x, 0)².
+
+Source: So et al., "Primer: Searching for Efficient Transformers for Language Modeling" (2021).
+
+Shapes: it works element by element, so x may have any shape.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from raylm.ops.dispatch import use_fast_path
 
 
 def squared_relu_plain(x: Tensor) -> Tensor:
@@ -11,11 +18,14 @@ def squared_relu_plain(x: Tensor) -> Tensor:
 
 
 def squared_relu(x: Tensor) -> Tensor:
-    return squared_relu_plain(x) if torch.compiler.is_compiling() else _SquaredReLU.apply(x)
+    """Compute `squared_relu_plain` with a hand-written backward pass."""
+    if use_fast_path("squared_relu", x):
+        return _SquaredReLU.apply(x)
+    return squared_relu_plain(x)
 
 
 class _SquaredReLU(torch.autograd.Function):
-    """The slope is 2·max(x, 0), which takes two passes where autograd takes four."""
+    """The derivative is 2·max(x, 0). Applying it directly takes two passes over the tensor; autograd takes four."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -24,5 +34,6 @@ class _SquaredReLU(torch.autograd.Function):
         return positive * positive
 
     @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> Tensor:
-        return (d_y * ctx.saved_tensors[0]).mul_(2)
+    def backward(ctx: Any, grad_y: Tensor) -> Tensor:
+        (positive,) = ctx.saved_tensors
+        return (grad_y * positive).mul_(2)
