@@ -12,7 +12,7 @@ import raylm
 from raylm.errors import Diverged, UserError
 from raylm.models import rwkv7
 from raylm.models.family import Batch, Cache
-from raylm.models.sampling import choose
+from raylm.models.sampling import sample_tokens
 from raylm.models.srcn import SRCN
 from raylm.settings.families import RWKV7Settings
 from raylm.settings.sampling import Filling, Sampling
@@ -23,7 +23,7 @@ from tests.support import assert_same_weights, column, random_ids, random_model,
 class TestSampling:
     def draws(self, chances, seen=(), **options):
         logits = torch.tensor(chances).log().expand(200_000, -1)
-        counts = Counter(choose(logits, Sampling(**options), torch.Generator().manual_seed(0), seen).tolist())
+        counts = Counter(sample_tokens(logits, Sampling(**options), torch.Generator().manual_seed(0), seen).tolist())
         return [counts[id] / 200_000 for id in range(len(chances))]
 
     def test_rare_tokens_come_as_often_as_they_should(self):

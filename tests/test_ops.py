@@ -31,7 +31,7 @@ def agree(request):
 
 @pytest.mark.parametrize("options", [{}, {"cap": 3.0}, {"penalty": 0.1}, {"cap": 3.0, "penalty": 0.1}], ids=str)
 def test_head_loss(agree, options, monkeypatch):
-    monkeypatch.setattr(cross_entropy, "chunk_tokens", lambda *_: 4)
+    monkeypatch.setattr(cross_entropy, "tokens_per_chunk", lambda *_: 4)
     agree(
         lambda *inputs: cross_entropy.head_loss(*inputs, **options),
         lambda *inputs: cross_entropy.head_loss_plain(*inputs, **options),
@@ -59,10 +59,10 @@ def test_squared_relu(agree):
 
 @pytest.mark.parametrize("offset", [0, 1])
 def test_rotary(agree, offset):
-    def turned(function):
-        return lambda x: function(x[..., offset:], rotary.turns(rotary.frequencies(6, 100.0), 3, 5, x))
+    def rotated(function):
+        return lambda x: function(x[..., offset:], rotary.rotary_table(rotary.rotary_frequencies(6, 100.0), 3, 5, x))
 
-    agree(turned(rotary.rotate), turned(rotary.rotate_plain), torch.randn(2, 5, 3, 6 + offset))
+    agree(rotated(rotary.apply_rotary), rotated(rotary.apply_rotary_plain), torch.randn(2, 5, 3, 6 + offset))
 
 
 @pytest.mark.parametrize("taking_part", [[0, 1, 2, 3, 4], [1], [4]], ids=["all", "one", "one without tokens"])

@@ -235,7 +235,7 @@ def test_srcn_trained_in_windows():
         updates.append(Update(int((targets != -1).sum()), [Batch(window.inputs, targets, window.position)]))
     model.after_update = lambda sums: losses.append(sums["loss"])
     result = train_step.step(updates, 0, 1.0)
-    counts = torch.tensor([update.targets for update in updates])
+    counts = torch.tensor([update.target_count for update in updates])
     close_relative(torch.stack(losses) / counts, vectors["expect.train.loss"])
     close_relative(torch.tensor(result.grad_norms), vectors["expect.train.grad_norm"])
     deltas = {name: parameter - before[name] for name, parameter in model.named_parameters()}
