@@ -1,14 +1,16 @@
-"""Files as people keep them give every document once and unaltered, or a message with the place."""
+"""Reading files: every document comes out once and unaltered, or an error names the file and the line."""
 
 import bz2
 import csv
 import gzip
 import io
+import itertools
 import json
 import lzma
 import os
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -18,17 +20,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raylm.data.read import documents as reader
-from raylm.data.read import files, records, units
+from raylm.data.read import files, listing, records, units
+from raylm.data.read.formats import FORMATS
+from raylm.data.read.inputs import Reading
 from raylm.errors import UserError
 from raylm.storage import Place
 from tests.support import documents, prepared, small_units, write_jsonl
 
+# Texts that a careless reader would change: numbers, dates, quotes, delimiters and unusual line breaks.
 TEXTS = ["007", "2024-01-02", 'She said "no"; then, yes\tor so', "two\nlines", "a\u2028b\x0cc\x85d", " 宋词 🙂 ", "NaN"]
 
 
 def as_jsonl(texts=TEXTS, field="text"):
-    others = [1, "one", None, [1], {"a": 1.5}]
-    rows = ({"id": others[n % 5], field: text} for n, text in enumerate(texts))
+    """The field "id" changes its type from line to line, which a reader that infers a schema would refuse."""
+    ids = itertools.cycle([1, "one", None, [1], {"a": 1.5}])
+    rows = ({"id": next(ids), field: text} for text in texts)
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
@@ -39,11 +45,14 @@ def as_csv(texts=TEXTS, delimiter=",", header=("id", "text")):
 
 
 def as_table(kind, column=TEXTS, name="text"):
-    table, sink = pa.table({"id": range(len(column)), name: column}), io.BytesIO()
+    """The bytes of a table in several parts. `kind` is "parquet", or "file" or "stream" for Arrow IPC."""
+    table = pa.table({"id": range(len(column)), name: column})
+    sink = io.BytesIO()
     if kind == "parquet":
         pq.write_table(table, sink, row_group_size=2)
     else:
-        with (pa.ipc.new_file if kind == "file" else pa.ipc.new_stream)(sink, table.schema) as writer:
+        new_writer = pa.ipc.new_file if kind == "file" else pa.ipc.new_stream
+        with new_writer(sink, table.schema) as writer:
             writer.write_table(table, max_chunksize=3)
     return sink.getvalue()
 
@@ -55,16 +64,41 @@ def write(name, content):
 
 
 def read(name, content, **settings):
+    """Write a file, prepare it with these `data` settings, and return its documents."""
     return documents(prepared(write(name, content), **settings))
 
 
-def refusal(name, content, **settings):
+def error_message(name, content, **settings):
     with pytest.raises(UserError) as error:
         read(name, content, **settings)
     return str(error.value)
 
 
-FORMS = {
+def whole_documents(path, unit_bytes, **settings):
+    """Read a path unit by unit without preparing it, and join the pieces of each document."""
+    reading = Reading(in_pieces=True, **settings)
+    found = files.find_files(path, "data.path", cache=Place.of("cache"))
+    texts = []
+    pieces = []
+    for spans, size in units.cut(found.files, reading, unit_bytes):
+        unit = units.Unit(name="", source="", split="train", reading=reading, spans=spans, size=size)
+        for document in reader.read(unit, Counter()):
+            pieces.append(document.content)
+            if document.ends:
+                texts.append("".join(pieces))
+                pieces = []
+    assert not pieces
+    return texts
+
+
+def read_in_small_units(name, content, unit_bytes, block_bytes, **settings):
+    # Hypothesis runs many examples in one test, so each needs a folder of its own.
+    with tempfile.TemporaryDirectory() as folder, small_units(unit_bytes, block_bytes):
+        return whole_documents(write(f"{folder}/{name}", content), unit_bytes, **settings)
+
+
+# Each of these files holds `TEXTS`.
+SAMPLES = {
     "a.jsonl": as_jsonl(),
     "a.ndjson": as_jsonl().replace("\n", "\n \n\n").rstrip(),
     "UPPER.JSONL": as_jsonl(field="Text"),
@@ -78,7 +112,7 @@ FORMS = {
     "titled.csv": "My corpus, 2024\n\n,\n" + as_csv() + ",\n\n",
     "données 数据/[1] a.csv": as_csv(),
 }
-SAVED = {
+ENCODERS = {
     "plain": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
@@ -86,7 +120,8 @@ SAVED = {
     "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
 }
-PACKED = {
+COMPRESSORS = {
+    # The first two write two streams one after the other, as parallel compressors do.
     ".gz": lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:]),
     ".ZST": lambda data: pa.compress(data[:9], "zstd", True) + pa.compress(data[9:], "zstd", True),
     ".bz2": bz2.compress,
@@ -94,29 +129,31 @@ PACKED = {
 }
 
 
-@pytest.mark.parametrize("saved", SAVED)
-@pytest.mark.parametrize("name", FORMS)
-def test_each_form_however_it_was_saved(name, saved):
-    assert read(name, SAVED[saved](FORMS[name])) == TEXTS
+@pytest.mark.parametrize("saved_as", ENCODERS)
+@pytest.mark.parametrize("name", SAMPLES)
+def test_each_sample_in_each_encoding(name, saved_as):
+    assert read(name, ENCODERS[saved_as](SAMPLES[name])) == TEXTS
 
 
-@pytest.mark.parametrize("ending", PACKED)
+def test_no_ending_belongs_to_two_formats():
+    endings = [ending for file_format in FORMATS.values() for ending in file_format.endings]
+    assert len(endings) == len(set(endings))
+
+
+@pytest.mark.parametrize("ending", COMPRESSORS)
 def test_each_compression_whole_and_cut_off(ending):
-    for name, content in (
-        ("a.jsonl", as_jsonl().encode()),
-        ("a.csv", as_csv().encode()),
-        ("a.pq", as_table("parquet")),
-    ):
-        assert read(name + ending, PACKED[ending](content)) == TEXTS
-    assert "cut off" in refusal("cut.jsonl" + ending, PACKED[ending](as_jsonl().encode())[:-12])
+    contents = {"a.jsonl": as_jsonl().encode(), "a.csv": as_csv().encode(), "a.pq": as_table("parquet")}
+    for name, content in contents.items():
+        assert read(name + ending, COMPRESSORS[ending](content)) == TEXTS
+    assert "cut off" in error_message("cut.jsonl" + ending, COMPRESSORS[ending](as_jsonl().encode())[:-12])
 
 
 @pytest.mark.parametrize("kind", ["parquet", "file", "stream"])
-@pytest.mark.parametrize("type", [pa.string(), pa.large_string(), pa.binary(), pa.dictionary(pa.int8(), pa.string())])
-def test_tables(kind, type):
+@pytest.mark.parametrize("dtype", [pa.string(), pa.large_string(), pa.binary(), pa.dictionary(pa.int8(), pa.string())])
+def test_parquet_and_arrow_with_each_string_type(kind, dtype):
     name = "a.parquet" if kind == "parquet" else "a.arrow"
-    assert read(name, as_table(kind, pa.array([*TEXTS, None], type), "TEXT")) == TEXTS
-    assert "not a whole" in refusal("cut-" + name, as_table(kind)[:200])
+    assert read(name, as_table(kind, pa.array([*TEXTS, None], dtype), "TEXT")) == TEXTS
+    assert "not a whole" in error_message("cut-" + name, as_table(kind)[:200])
 
 
 def test_folders_saved_by_hugging_face_datasets():
@@ -129,7 +166,7 @@ def test_folders_saved_by_hugging_face_datasets():
     assert documents(prepared("saved"), "test") == ["held"]
 
 
-@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("saved_as", ENCODERS)
 @pytest.mark.parametrize(
     ("separator", "expected"),
     [
@@ -139,11 +176,23 @@ def test_folders_saved_by_hugging_face_datasets():
         ("<|endoftext|>", ["one\ntwo\n\n \n three", "four\u2028"]),
     ],
 )
-def test_text_and_its_separators(saved, separator, expected):
-    assert (
-        read("a.md", SAVED[saved]("one\ntwo\n\n \n three\n<|endoftext|>\nfour\u2028\n"), separator=separator)
-        == expected
-    )
+def test_text_and_its_separators(saved_as, separator, expected):
+    content = ENCODERS[saved_as]("one\ntwo\n\n \n three\n<|endoftext|>\nfour\u2028\n")
+    assert read("a.md", content, separator=separator) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('[{"text": "a", "score": -Infinity}, {"text": "b", "score": 1e400}]', ["a", "b"]),
+        ('["a\tb", "c\nd"]', ["a\tb", "c\nd"]),
+        ('["a", "b",]', ["a", "b"]),
+        ('\ufeff["a"]\n\ufeff["b"]', ["a", "b"]),
+    ],
+    ids=["not finite", "unescaped control characters", "trailing comma", "joined with cat"],
+)
+def test_json_that_a_strict_parser_would_refuse(content, expected):
+    assert read("a.json", content) == expected
 
 
 def test_one_column_keeps_its_commas():
@@ -158,7 +207,10 @@ def test_nested_fields():
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.json"])
 def test_a_line_of_50_mb(name):
     texts = ["short", "word " * 10_000_000, "last"]
-    content = {"a.jsonl": as_jsonl, "a.csv": lambda _: "text\n" + "\n".join(texts), "a.json": json.dumps}[name](texts)
+    if name == "a.csv":
+        content = "\n".join(["text", *texts])
+    else:
+        content = as_jsonl(texts) if name == "a.jsonl" else json.dumps(texts)
     assert whole_documents(write(name, content), units.UNIT_BYTES) == texts
 
 
@@ -178,12 +230,34 @@ def test_folders_globs_and_lists(capsys):
         prepared("corpus/*.csv")
 
 
-def test_the_current_folder_as_a_corpus_leaves_out_what_is_not_one():
+@pytest.mark.parametrize(
+    ("pattern", "path", "expected"),
+    [
+        ("bucket/*.txt", "bucket/a.txt", True),
+        ("bucket/*.txt", "bucket/deep/a.txt", False),
+        ("bucket/**/*.txt", "bucket/a.txt", True),
+        ("bucket/**/*.txt", "bucket/deep/er/a.txt", True),
+        ("bucket/part-?", "bucket/part-1/deep/a.txt", True),
+        ("bucket/a**.txt", "bucket/ab.txt", True),
+        ("bucket/a**.txt", "bucket/a/b.txt", False),
+        ("bucket/a[!_]*.txt", "bucket/ab.txt", True),
+        ("bucket/a[!_]*.txt", "bucket/a/b.txt", False),
+    ],
+)
+def test_a_remote_glob_matches_as_a_local_one_does(pattern, path, expected):
+    write(path, "text")
+    assert bool(listing.glob_files(pattern)) == expected
+    assert bool(listing._glob_regex(pattern).match(path)) == expected
+
+
+def test_the_current_folder_as_a_corpus_leaves_out_the_cache_and_held_out_files():
     write_jsonl("train.jsonl", ["trained"])
     write_jsonl("held.jsonl", ["held"])
     write("README.md", "about")
-    first, again = (prepared(".", validation_path="held.jsonl") for _ in range(2))
-    assert documents(first) == ["trained"] and again.path == first.path
+    first = prepared(".", validation_path="held.jsonl")
+    again = prepared(".", validation_path="held.jsonl")  # By now the folder holds the cache too.
+    assert documents(first) == ["trained"]
+    assert again.path == first.path
 
 
 @pytest.mark.parametrize(
@@ -194,13 +268,26 @@ def test_the_current_folder_as_a_corpus_leaves_out_what_is_not_one():
         ("utf-16-le", "Plain words without a mark. " * 5),
     ],
 )
-def test_another_encoding_is_named_and_then_works(encoding, text):
-    message = refusal("a.txt", text.encode(encoding))
-    assert "a.txt" in message and "offset" in message and f"data.encoding={encoding}" in message
+def test_another_encoding_is_refused_until_the_setting_names_it(encoding, text):
+    message = error_message("a.txt", text.encode(encoding))
+    assert "a.txt" in message
+    assert "offset" in message
+    assert f"data.encoding={encoding}" in message
     assert read("a.txt", text.encode(encoding), encoding=encoding) == [text]
 
 
-BAD = [
+@pytest.mark.parametrize(
+    ("encoding", "damage"),
+    [("utf-8", b"\xff"), ("utf-16-le", b"\x00\xdc"), ("utf-32-le", b"\x00\x00\x11\x00"), ("gb18030", b"\xff")],
+)
+def test_skipping_drops_only_the_lines_with_undecodable_bytes(encoding, damage):
+    sound = "a real \ufffd stays"
+    content = f"{sound}\nbad".encode(encoding) + damage + f"line\n{sound}\ncut off 宋".encode(encoding)[:-1]
+    assert read("a.txt", content, encoding=encoding, separator="line", bad_records="skip") == [sound, sound]
+
+
+# Each of these files holds "a", one bad record and "c".
+BAD_RECORDS = [
     ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}', "line 3: this is not valid JSON"),
     ("a.jsonl", '{"text": "a"}\n{"body": 1, "id": 2}\n{"text": "c"}',
      "line 2: there is no field 'text'; the fields are 'body', 'id'"),
@@ -209,19 +296,22 @@ BAD = [
     ("a.jsonl", b'{"text": "a"}\n{"text": "\xff"}\n{"text": "c"}', "line 2: the bytes at offset 24"),
     ("a.jsonl", '{"text": "a"}\n' + "[" * 100_000 + '\n{"text": "c"}', "line 2: the JSON is nested deeper"),
     ("a.json", '[\n"a",\n{"id": 1},\n"c"]', "line 3: there is no field"),
+    ("a.json", '[\n"a",\n"\\ud800",\n"c"]', "line 3: the text holds broken"),
     ("a.csv", "id,text\n1,a\n2,b,oops\n3,c", "line 3: the row has 3 cells and the header 2"),
     ("a.csv", 'id,text\n1,a\n2,"b" oops\n3,c', "line 3: the row is badly quoted"),
     ("a.parquet", as_table("parquet", [b"a", b"\xff", b"c"]), "row 2: the text holds broken"),
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize(("name", "content", "expected"), BAD, ids=[case[2] for case in BAD])
+@pytest.mark.parametrize(("name", "content", "expected"), BAD_RECORDS, ids=[case[2] for case in BAD_RECORDS])
 @pytest.mark.parametrize("unit_bytes", [1000, 9])
 def test_a_bad_record_stops_the_job_or_is_counted(name, content, expected, unit_bytes):
-    with small_units(unit_bytes):
-        assert f"{name}, {expected}" in refusal(name, content)
+    # The deeply nested line is so long that units of 9 bytes would number over ten thousand.
+    with small_units(max(unit_bytes, len(content) // 1000)):
+        assert f"{name}, {expected}" in error_message(name, content)
         dataset = prepared(name, bad_records="skip")
-    assert documents(dataset) == ["a", "c"] and list(dataset.manifest["counts"].values()) == [1]
+    assert documents(dataset) == ["a", "c"]
+    assert list(dataset.manifest["counts"].values()) == [1]
 
 
 @pytest.mark.parametrize(
@@ -239,64 +329,58 @@ def test_a_bad_record_stops_the_job_or_is_counted(name, content, expected, unit_
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
-def test_what_cannot_be_skipped(name, content, expected, monkeypatch):
+def test_damage_that_cannot_be_skipped(name, content, expected, monkeypatch):
     monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 1000)
     with small_units(10_000, block=100):
-        assert expected in refusal(name, content, bad_records="skip")
+        assert expected in error_message(name, content, bad_records="skip")
 
 
-def test_ready_ids():
+def test_token_ids():
     ids = {"tokenizer": "none", "vocab_size": 10}
     assert read("a.parquet", as_table("parquet", [[1, 8], [], [0]]), **ids) == ["1 8", "0"]
     assert read("a.csv", 'text\n"[1, 8]"\n0', **ids) == ["1 8", "0"]
-    assert "row 3: the id 9 is not in 0…8" in refusal("b.parquet", as_table("parquet", [[1], [2], [3, 9]]), **ids)
-    assert "line 1: the id -1" in refusal("a.jsonl", '{"text": [-1]}', **ids)
-    assert "whole numbers" in refusal("b.jsonl", '{"text": [1.5]}', **ids)
-    assert "data.tokenizer=none" in refusal("c.jsonl", '{"text": [1]}')
+    assert "row 3: the id 9 is not in 0…8" in error_message("b.parquet", as_table("parquet", [[1], [2], [3, 9]]), **ids)
+    assert "line 1: the id -1" in error_message("a.jsonl", '{"text": [-1]}', **ids)
+    assert "whole numbers" in error_message("b.jsonl", '{"text": [1.5]}', **ids)
+    assert "data.tokenizer=none" in error_message("c.jsonl", '{"text": [1]}')
 
 
-def whole_documents(path, size, **reading):
-    reading, found, pieces = units.Reading(in_pieces=True, **reading), [], []
-    for spans, _ in units.cut(files.find_files(path, "data.path", Place.of("cache")).files, reading, size):
-        for document in reader.read(units.Unit("", "", "train", reading, spans, 0), Counter()):
-            pieces.append(document.content)
-            if document.ends:
-                found, pieces = [*found, "".join(pieces)], []
-    assert not pieces
-    return found
-
-
-def in_any_units(name, content, size, block, **reading):
-    with tempfile.TemporaryDirectory() as folder, small_units(size, block):
-        return whole_documents(write(f"{folder}/{name}", content), size, **reading)
-
-
-sizes, blocks = st.integers(1, 60), st.integers(4, 40)
+unit_sizes = st.integers(1, 60)
+block_sizes = st.integers(4, 40)  # The first block must hold the longest byte-order mark.
 fragments = st.sampled_from(
     ["a", "é", "宋", "🙂", " ", "\n", "\n", "\r\n", "\r", "\t", "-", "--", "<e>", "<", '"', ",", "\u2028"]
 )
 raw_texts = st.lists(fragments, max_size=60).map("".join)
-some_documents = st.lists(raw_texts.map(lambda text: "x" + text.replace("\r", "")), min_size=1, max_size=6)
+document_lists = st.lists(raw_texts.map(lambda text: "x" + text.replace("\r", "")), min_size=1, max_size=6)
+
+
+def split_in_memory(text, separator):
+    """The reference for a text file: the documents that `str.split` finds in the whole text."""
+    text = text.replace("\r\n", "\n")
+    if separator is None:
+        return [text]
+    if separator == "blank-line":
+        lines = [line if line.strip() else "" for line in text.split("\n")]
+        parts = "\n".join(lines).split("\n\n")
+    else:
+        parts = text.split("\n" if separator == "line" else separator)
+    return [part.strip("\n") for part in parts if part.strip()]
 
 
 @pytest.mark.parametrize("separator", [None, "line", "blank-line", "<e>", "--"])
-@given(text=raw_texts, size=sizes, block=blocks, mark=st.sampled_from(["", "\ufeff"]))
-def test_any_unit_boundaries_give_the_same_texts(separator, text, size, block, mark):
-    clean = "x" + text.replace("\r\n", "\n")
-    if separator == "blank-line":
-        parts = "\n".join(line if line.strip() else "" for line in clean.split("\n")).split("\n\n")
-    else:
-        parts = clean.split("\n" if separator == "line" else separator or "\0")
-    expected = [part.strip("\n") for part in parts if part.strip()] if separator else [clean]
-    assert in_any_units("a.txt", f"{mark}x{text}", size, block, separator=separator) == expected
+@given(text=raw_texts, unit_bytes=unit_sizes, block_bytes=block_sizes, mark=st.sampled_from(["", "\ufeff"]))
+def test_any_unit_boundaries_give_the_same_texts(separator, text, unit_bytes, block_bytes, mark):
+    found = read_in_small_units("a.txt", f"{mark}x{text}", unit_bytes, block_bytes, separator=separator)
+    assert found == split_in_memory(f"x{text}", separator)
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet"])
-@given(texts=some_documents, size=sizes, block=blocks)
-def test_any_unit_boundaries_give_the_same_records(name, texts, size, block):
-    writers = {"a.jsonl": as_jsonl, "a.json": json.dumps, "a.csv": as_csv}
-    content = writers[name](texts) if name in writers else as_table("parquet", texts)
-    assert in_any_units(name, content, size, block) == texts
+WRITERS = {"a.jsonl": as_jsonl, "a.json": json.dumps, "a.csv": as_csv, "a.parquet": partial(as_table, "parquet")}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@given(texts=document_lists, unit_bytes=unit_sizes, block_bytes=block_sizes)
+def test_any_unit_boundaries_give_the_same_records(name, texts, unit_bytes, block_bytes):
+    assert read_in_small_units(name, WRITERS[name](texts), unit_bytes, block_bytes) == texts
 
 
 def test_s3_files_folders_and_globs(s3):
