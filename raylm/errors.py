@@ -1,20 +1,20 @@
-"""The ways a command ends early that deserve a plain message rather than a traceback."""
+"""The errors that the command line reports with a plain message and an exit status, instead of a traceback."""
 
 
 class RaylmError(Exception):
-    """A failure that raylm understands and explains."""
+    """The base class of the failures that raylm can explain."""
 
     exit_status = 1
 
 
 class UserError(RaylmError):
-    """A mistake in the settings or the input. The message gives the place and the remedy."""
+    """A mistake in the settings or the input. The message says where it is and how to correct it."""
 
     exit_status = 2
 
 
 class StorageError(RaylmError):
-    """A disk is full, or a store cannot be reached."""
+    """A read or a write failed, for example because a disk is full or an object store cannot be reached."""
 
 
 class Diverged(RaylmError):
@@ -22,13 +22,13 @@ class Diverged(RaylmError):
 
 
 class Stopped(RaylmError):
-    """The work was asked to stop. The same command goes on with it."""
+    """The work stopped early because it was asked to. Running the same command again resumes it."""
 
-    exit_status = 130
+    exit_status = 130  # What a shell reports after Ctrl-C: 128 plus the number of SIGINT.
 
 
 def check_version(kind: str, place: object, found: int, known: int) -> None:
-    """Refuse a stored format from the future, which this code could only misread."""
+    """Refuse a file whose format version is newer than the `known` one, because this code could misread it."""
     if found > known:
         raise UserError(
             f"{place} is a {kind} of format version {found}, and this raylm reads up to version {known}. Upgrade raylm."

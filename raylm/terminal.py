@@ -1,4 +1,7 @@
-"""What a person sees. Results go to standard output, progress to standard error."""
+"""Printing and formatting for the terminal. Results go to standard output, and progress goes to standard error.
+
+Corpora, prompts and file names may contain anything, so rich's markup is off and control characters are escaped.
+"""
 
 import re
 import shlex
@@ -10,18 +13,27 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-# Markup is off, and control characters are shown rather than obeyed: corpora, prompts and names are only text.
+T = TypeVar("T")
+
 progress_console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 result_console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-T = TypeVar("T")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+MIN_NAME_WIDTH = 10  # In `facts`, so that the values of consecutive calls line up.
+UNWRAPPED_WIDTH = 1000  # Wide enough that rich does not wrap a table's cells.
+PROGRESS_LINE_SECONDS = 10  # The time between progress lines when there is no terminal to draw a bar on.
+NEXT_UNIT_AT = 999.5  # With three significant digits, this number would be rounded to 1e+03.
+
+# Control characters other than tab and newline, and lone surrogates, which UTF-8 cannot encode.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: object) -> str:
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+    """Escape the characters that a terminal would obey instead of showing."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
 def say(message: str, style: str = "") -> None:
+    """Print a message to standard error."""
     progress_console.print(Text(printable(message), style))
 
 
@@ -30,76 +42,88 @@ def warn(message: str) -> None:
 
 
 def facts(pairs: Mapping[str, object], console: Console = progress_console) -> None:
-    """Aligned names and values. Lines are never wrapped, so that paths and commands can be copied."""
-    width = max(10, *map(len, pairs))
+    """Print names and values in two columns. Lines are never wrapped, so that paths and commands can be copied."""
+    width = max(MIN_NAME_WIDTH, *map(len, pairs))
     for name, value in pairs.items():
-        console.print(Text.assemble((f"{printable(name):<{width}}  ", "bold"), printable(value)))
+        label = f"{printable(name):<{width}}  "
+        console.print(Text.assemble((label, "bold"), printable(value)))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    grid = Table(box=None, pad_edge=False)
+    """Build a table for `show`."""
+    result = Table(box=None, pad_edge=False)
     for name in header:
-        grid.add_column(Text(printable(name)), overflow="fold")
+        result.add_column(Text(printable(name)), overflow="fold")
     for row in rows:
-        grid.add_row(*(Text(printable(cell(value))) for value in row))
-    return grid
+        result.add_row(*(Text(printable(cell(value))) for value in row))
+    return result
 
 
 def show(grid: Table, console: Console = result_console) -> None:
-    """Print a table; into a log or a pipe, as wide as it needs."""
+    """Print a table. In a log file or a pipe, it is as wide as its content."""
     if not console.is_terminal:
-        console = Console(file=console.file, width=1000)
+        console = Console(file=console.file, width=UNWRAPPED_WIDTH)
     console.print(grid)
 
 
 def cell(value: object) -> str:
-    if value is None or value != value:  # NaN
+    """Format a value for a table. None and NaN are left blank."""
+    if value is None or value != value:  # Only NaN differs from itself.
         return ""
     return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
 def short(number: float) -> str:
-    """1234567 as 1.23M."""
-    for unit in ("", "k", "M", "B", "T"):
-        if abs(number) < 999.5:
-            return f"{number:.3g}{unit}"
+    """Format 1234567 as "1.23M"."""
+    for suffix in ("", "k", "M", "B", "T"):
+        if abs(number) < NEXT_UNIT_AT:
+            return f"{number:.3g}{suffix}"
         number /= 1000
-    return f"{number * 1e15:.2e}"
+    return f"{number * 1e15:.2e}"  # The factor undoes the five divisions above.
 
 
 def size(count: float) -> str:
-    """1234567 bytes as 1.23 MB."""
-    units = ("B", "kB", "MB", "GB", "TB")
-    power = next((power for power in range(4) if count < 999.5 * 1000**power), 4)
-    return f"{count / 1000**power:.3g} {units[power]}"
+    """Format 1234567 bytes as "1.23 MB"."""
+    for power, unit in enumerate(("B", "kB", "MB", "GB")):
+        if count < NEXT_UNIT_AT * 1000**power:
+            return f"{count / 1000**power:.3g} {unit}"
+    return f"{count / 1000**4:.3g} TB"
 
 
 def duration(seconds: float) -> str:
+    """Format 125 seconds as "2 min 5 s"."""
+    if seconds < 10:
+        return f"{seconds:.1f} s"
     if seconds < 60:
-        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+        return f"{seconds:.0f} s"
     minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+    if minutes < 60:
+        return f"{minutes} min {seconds} s"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min"
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Format a count with its noun, as in "1 step" and "1,200 steps"."""
+    ending = "" if count == 1 else "s"
+    return f"{count:,} {noun}{ending}"
 
 
 def command(*words: object) -> str:
-    """A command line that can be pasted into a shell."""
+    """Return a `raylm` command line, quoted so that it can be pasted into a shell."""
     return shlex.join(["raylm", *map(str, words)])
 
 
 def tracked(items: Iterable[T], label: str, total: int) -> Iterator[T]:
-    """The items, with a bar on a terminal and an occasional line in a log."""
+    """Yield the items while showing progress: a bar on a terminal, and an occasional line in a log file."""
     if progress_console.is_terminal:
-        from rich.progress import track
+        from rich.progress import track  # Imported late, to keep the command line's start quick.
 
         yield from track(items, label, total, console=progress_console, transient=True)
         return
-    said = time.monotonic()
-    for done, item in enumerate(items, 1):
-        if time.monotonic() - said > 10:
+    last_line_time = time.monotonic()
+    for done, item in enumerate(items, start=1):
+        if time.monotonic() - last_line_time > PROGRESS_LINE_SECONDS:
             say(f"{label}: {done:,} of {total:,}")
-            said = time.monotonic()
+            last_line_time = time.monotonic()
         yield item

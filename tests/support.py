@@ -63,7 +63,7 @@ def needing_the_hub():
     try:
         yield
     except UserError as error:
-        if "hub did not give it" not in str(error):
+        if "could not be downloaded" not in str(error):
             raise
         pytest.skip("needs the Hugging Face hub")
 

@@ -1,4 +1,8 @@
-"""From a recipe and overrides to checked settings with absolute paths."""
+"""Turns a recipe and overrides into a validated `Config` with absolute paths. Start at `load`.
+
+A recipe is a built-in name, a YAML or JSON file, or a `Config`. Until they are validated, settings are held as flat
+dicts with dotted keys, such as {"train.steps": 100}.
+"""
 
 import glob
 import json
@@ -12,134 +16,190 @@ import yaml
 
 from raylm.errors import UserError
 from raylm.settings.config import BUILT_IN_CORPUS, LENGTHS, Config
-from raylm.settings.families import FAMILIES
+from raylm.settings.families import DEFAULT_FAMILY, FAMILIES
 from raylm.settings.section import flatten, nest, suggestion
 from raylm.storage import Place, hub, is_uri
 
 DEFAULT = "gpt-tiny"
 Recipe = str | os.PathLike[str] | Config
-Override = str | Mapping[str, Any]  # "key=value", or keys (dotted or nested) with values.
+Override = str | Mapping[str, Any]  # Either "key=value", or a mapping with dotted or nested keys.
 
-# Keys that say the same thing in different ways: an override of one replaces the recipe's others.
-_RIVALS = [
+_BUILT_IN_TOKENIZERS = ("bpe", "char", "byte", "none")
+
+# The keys in each group are mutually exclusive, so an override of one removes the others from the recipe.
+_EXCLUSIVE_KEYS = [
     [f"train.{key}" for key in LENGTHS],
     ["data.path", "data.mixture"],
     ["train.init_from", "train.resume_from"],
 ]
 
 
+def load(recipe: Recipe = DEFAULT, *overrides: Override) -> Config:
+    """Apply the overrides to the recipe, validate the result, and make its paths absolute."""
+    values = merged(recipe, parse(overrides))
+    config = Config.checked(nest(values))
+    return anchored(config)
+
+
+def name_of(recipe: Recipe) -> str:
+    """Return a short name for a run folder: the recipe file's stem, or the name of a `Config`'s family."""
+    if isinstance(recipe, Config):
+        return recipe.model.family.rpartition(":")[2].lower()
+    return Path(recipe).stem
+
+
 def packaged(folder: str) -> dict[str, Path]:
-    """The YAML files of a folder in the package, by name."""
-    return {file.stem: file for file in sorted(Path(str(resources.files("raylm")), folder).glob("*.yaml"))}
+    """Return the YAML files in a folder of the installed package, by name."""
+    files = Path(str(resources.files("raylm")), folder).glob("*.yaml")
+    return {file.stem: file for file in sorted(files)}
+
+
+def describe(file: Path) -> str:
+    """Return a built-in file's description, which is the comment on its first line."""
+    first_line = file.read_text(encoding="utf-8").partition("\n")[0]
+    return first_line.removeprefix("# ")
 
 
 def read_mapping(name: str, built_in: Mapping[str, Path], kind: str) -> dict[str, Any]:
-    """The content of a built-in file, or of the user's YAML or JSON file."""
+    """Read a built-in file by name, or the user's YAML or JSON file. `kind` is what error messages call it."""
     place = Place.of(built_in.get(name, name))
     if not place.exists() or place.is_folder():
         raise UserError(f"{name} is neither a built-in {kind} nor a file. {suggestion(name, built_in)}")
+    is_json = place.name.lower().endswith(".json")
     try:
         content = place.read()
-        values = json.loads(content) if place.name.lower().endswith(".json") else yaml.safe_load(content)
+        values = json.loads(content) if is_json else yaml.safe_load(content)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UserError(f"The {kind} {place} cannot be read: {' '.join(str(error).split())}. Mend it.") from None
+        reason = " ".join(str(error).split())  # YAML's errors span several lines.
+        raise UserError(f"The {kind} {place} cannot be read: {reason}. Correct the file.") from None
     if not isinstance(values, dict):
         raise UserError(f"The {kind} {place} should hold keys with values. Start from a built-in one.")
     return values
 
 
 def parse(overrides: Iterable[Override]) -> dict[str, Any]:
-    """Values from the command line stay text until their key's type is known, so `007` is a name where one is due."""
+    """Collect the overrides into one flat dict.
+
+    A value from the command line stays text until its key's type is known, so `wandb.name=007` does not become 7.
+    """
     parsed: dict[str, Any] = {}
     for override in overrides:
-        if not isinstance(override, str):
-            parsed |= {key: _plain(value) for key, value in flatten(override).items()}
-            continue
-        key, equals, value = override.partition("=")
-        if not equals or not key:
-            raise UserError(f"{override!r} is not a setting. Write key=value, as in train.steps=100, after the recipe.")
-        parsed[key] = None if value == "null" else value
+        if isinstance(override, str):
+            key, equals_sign, text = override.partition("=")
+            if not equals_sign or not key:
+                raise UserError(
+                    f"{override!r} is not a setting. Write key=value, as in train.steps=100, after the recipe."
+                )
+            parsed[key] = None if text == "null" else text
+        else:
+            for key, value in flatten(override).items():
+                parsed[key] = _to_yaml_types(value)
     return parsed
 
 
-def _plain(value: Any) -> Any:
+def _to_yaml_types(value: Any) -> Any:
+    """Turn tuples into lists and path objects into strings, as a recipe file would hold them."""
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def name_of(recipe: Recipe) -> str:
-    return recipe.model.family.rpartition(":")[2].lower() if isinstance(recipe, Config) else Path(recipe).stem
-
-
-def load(recipe: Recipe = DEFAULT, *overrides: Override) -> Config:
-    return anchored(Config.checked(nest(merged(recipe, parse(overrides)))))
+        return [_to_yaml_types(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value
 
 
 def merged(recipe: Recipe, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """The recipe's keys with the changes, unchecked."""
-    built_in = packaged("recipes")
+    """Return the recipe's settings with the changes applied, as a flat dict that is not yet validated."""
     if isinstance(recipe, Config):
-        values = flatten(recipe.model_dump(exclude_unset=True)) | {"model.family": recipe.model.family}
+        is_built_in = False
+        values = flatten(recipe.model_dump(exclude_unset=True))
+        values["model.family"] = recipe.model.family
     else:
+        built_in = packaged("recipes")
         recipe = os.fspath(recipe)
+        is_built_in = recipe in built_in
         values = flatten(read_mapping(recipe, built_in, "recipe"))
-    is_built_in = isinstance(recipe, str) and recipe in built_in
 
-    def drop(prefix: str) -> None:
-        for key in [key for key in values if f"{key}.".startswith(f"{prefix}.")]:
-            del values[key]
+    for key in keys_replaced_by(changes):
+        values = _without(values, key)
 
-    for rival in rivals_of(changes):
-        drop(rival)
-    family = changes.get("model.family") or values.get("model.family", "gpt")
-    if family != values.get("model.family", "gpt"):  # Another family's keys mean nothing to this one.
+    recipe_family = values.get("model.family", DEFAULT_FAMILY)
+    family = changes.get("model.family") or recipe_family
+    if family != recipe_family:
         if is_built_in and family in FAMILIES:
-            raise UserError(f"{recipe} is no recipe for model.family={family}. Start from the recipe {family}-tiny.")
-        drop("model")
-    if is_built_in and (changes.get("train.init_from") or changes.get("train.resume_from")):
-        drop("model")  # Those weights bring their own architecture.
+            raise UserError(f"{recipe} is not a recipe for model.family={family}. Start from the recipe {family}-tiny.")
+        # One family's keys mean nothing to another.
+        values = _without(values, "model")
+
+    starts_from_weights = changes.get("train.init_from") or changes.get("train.resume_from")
+    if is_built_in and starts_from_weights:
+        # The weights bring their own architecture.
+        values = _without(values, "model")
+
     return values | {"model.family": family} | dict(changes)
 
 
-def rivals_of(changes: Mapping[str, Any]) -> list[str]:
-    """The keys that these changes replace without naming them."""
+def keys_replaced_by(changes: Mapping[str, Any]) -> list[str]:
+    """Return the keys that the changes exclude, such as `train.steps` if they set `train.tokens`."""
+    given = [key for key, value in changes.items() if value]
     replaced = []
-    for rivals in _RIVALS:
-        changed = [it for it in rivals if any(f"{k}.".startswith(f"{it}.") and v for k, v in changes.items())]
-        replaced += [it for it in rivals if changed and it not in changed]
+    for group in _EXCLUSIVE_KEYS:
+        changed = [member for member in group if any(_is_within(key, member) for key in given)]
+        if changed:
+            replaced += [member for member in group if member not in changed]
     return replaced
 
 
+def _is_within(key: str, parent: str) -> bool:
+    """Return whether the dotted key is `parent` itself or is nested under it."""
+    return key == parent or key.startswith(f"{parent}.")
+
+
+def _without(values: Mapping[str, Any], parent: str) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if not _is_within(key, parent)}
+
+
 def anchored(config: Config) -> Config:
-    """With absolute paths, since workers and later commands have other current folders."""
+    """Make every path absolute, because workers and later commands run in other working directories."""
+    # Leaving out the unset keys lets later code tell what the user chose from what is a default.
     values = config.model_dump(exclude_unset=True)
-    data, train = values.get("data", {}), values.get("train", {})
+    data = values.get("data", {})
+    train = values.get("train", {})
+
     for source in [data, *data.get("mixture", {}).values()]:
         for key in ("path", "validation_path", "test_path"):
-            if paths := source.get(key):
-                source[key] = _corpus(paths) if isinstance(paths, str) else [*map(_corpus, paths)]
-    places = [(data, "cache_dir"), (train, "resume_from"), (values.get("run", {}), "dir")]
-    if config.data.tokenizer not in ("bpe", "char", "byte", "none") and not hub.is_hub_name(config.data.tokenizer):
-        places.append((data, "tokenizer"))
-    if not hub.is_hub_name(config.train.init_from or ""):
-        places.append((train, "init_from"))
-    for section, key in places:
-        if section.get(key):
-            section[key] = str(Place.of(section[key]))
-    file, _, name = config.model.family.rpartition(":")
-    family = f"{Place.of(file)}:{name}" if file.endswith(".py") else config.model.family
-    return Config.checked(values | {"model": values.get("model", {}) | {"family": family}})
+            paths = source.get(key)
+            if isinstance(paths, str):
+                source[key] = _absolute_corpus_path(paths)
+            elif paths:
+                source[key] = [_absolute_corpus_path(path) for path in paths]
+
+    _make_absolute(data, "cache_dir")
+    _make_absolute(train, "resume_from")
+    _make_absolute(values.get("run", {}), "dir")
+    if config.data.tokenizer not in _BUILT_IN_TOKENIZERS and not hub.is_hub_name(config.data.tokenizer):
+        _make_absolute(data, "tokenizer")
+    if config.train.init_from and not hub.is_hub_name(config.train.init_from):
+        _make_absolute(train, "init_from")
+
+    values["model"] = values.get("model", {}) | {"family": _absolute_family(config.model.family)}
+    return Config.checked(values)
 
 
-def _corpus(path: str) -> str:
+def _make_absolute(section: dict[str, Any], key: str) -> None:
+    if section.get(key):
+        section[key] = str(Place.of(section[key]))
+
+
+def _absolute_family(family: str) -> str:
+    file, _, class_name = family.rpartition(":")
+    return f"{Place.of(file)}:{class_name}" if file.endswith(".py") else family
+
+
+def _absolute_corpus_path(path: str) -> str:
     if path == BUILT_IN_CORPUS or is_uri(path):
         return path
     place = Place.of(path)
     is_relative_glob = glob.has_magic(path) and not place.exists() and not path.startswith(("/", "~"))
-    return os.path.normpath(os.path.join(glob.escape(os.getcwd()), path)) if is_relative_glob else str(place)
-
-
-def describe(file: Path) -> str:
-    """A built-in file's first comment line."""
-    return file.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+    if is_relative_glob:
+        # The working directory's own name may contain characters such as "[", which must not act as wildcards.
+        return os.path.normpath(os.path.join(glob.escape(os.getcwd()), path))
+    return str(place)

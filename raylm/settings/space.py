@@ -1,11 +1,14 @@
-"""A search space: a recipe, a metric and the settings to search. It is checked before anything heavy is imported."""
+"""The search space of a sweep: a recipe, a metric, and the settings to search. Start at `load`.
+
+A space is validated here, before anything heavy is imported. A point is one value for each searched key.
+"""
 
 import itertools
 import math
 import os
 import random
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,81 +19,115 @@ from raylm.settings import recipe as recipes
 from raylm.settings.config import Config, Time
 from raylm.settings.section import Count, Name, Natural, Section, flatten, nest, parse_brackets
 
-KINDS = ("grid", "choice", "uniform", "log_uniform", "integer")
-_NOT_SEARCHABLE = ("cluster.", "run.", "wandb.", "train.eval_rows", "model.family")
 Point = dict[str, Any]
+
+KINDS = ("grid", "choice", "uniform", "log_uniform", "integer")  # The ways to give a dimension's values.
+DEFAULT_TRIALS = 8  # For a space that is not a pure grid.
+
+_KIND_ALIASES = {"loguniform": "log_uniform", "log-uniform": "log_uniform"}
+_NOT_SEARCHABLE = ("cluster.", "run.", "wandb.", "train.eval_rows", "model.family")
+_MAXIMIZED_METRICS = ("accuracy", "per_s", "utilisation")  # Higher is better for a metric whose name contains one.
+_SPACE_KEYS = ("recipe", "metric", "sweep")  # An override of these changes the space itself, and not its recipe.
 
 
 class Dimension(Section):
-    """The values of one searched key. Give one of the five kinds."""
+    """The values of one searched key. Exactly one of `KINDS` must be given."""
 
     grid: list[Any] | None = None
-    """Values, crossed with those of the other grids."""
+    """A list of values, each of which is combined with the values of the other grids."""
     choice: list[Any] | None = None
-    """Values to draw from."""
+    """A list of values to draw from at random."""
     uniform: tuple[float, float] | None = None
-    """`[low, high]`."""
+    """A range `[low, high]` to draw from uniformly."""
     log_uniform: tuple[float, float] | None = None
-    """`[low, high]`, even in the logarithm."""
+    """A range `[low, high]` to draw from uniformly on a logarithmic scale."""
     integer: tuple[int, int] | None = None
-    """`[low, high]`, both included."""
+    """A range `[low, high]` of whole numbers to draw from, including both ends."""
     times_recipe: bool = False
-    """The numbers are multiples of the recipe's own value, so the space fits a recipe of any size."""
-
-    def problem(self) -> str | None:
-        if sum(getattr(self, kind) is not None for kind in KINDS) != 1:
-            return f"needs exactly one of {', '.join(KINDS)}"
-        if self.listed == []:
-            return "lists no value"
-        if self.bounds and (self.bounds[0] > self.bounds[1] or (self.bounds[0] == self.bounds[1] and not self.integer)):
-            return f"has the empty range {list(self.bounds)}; write [low, high]"
-        return "needs a range above 0" if self.log_uniform and self.log_uniform[0] <= 0 else None
+    """Treat the numbers as multiples of the recipe's own value, so that the space fits a recipe of any size."""
 
     @property
     def listed(self) -> list[Any] | None:
+        """The values of a grid or a choice, or None for a range."""
         return self.choice if self.grid is None else self.grid
 
     @property
     def bounds(self) -> tuple[Any, Any] | None:
+        """The low and high ends of a range, or None for a grid or a choice."""
         return self.uniform or self.log_uniform or self.integer
 
-    def scaled(self, factor: float) -> Self:
-        kind = next(kind for kind in KINDS if getattr(self, kind))
-        scaled = [float(multiple) * factor for multiple in getattr(self, kind)]
-        return self.checked({kind: [round(it) if isinstance(factor, int) else float(f"{it:.6g}") for it in scaled]})
+    def _given_kinds(self) -> list[str]:
+        return [kind for kind in KINDS if getattr(self, kind) is not None]
 
-    def draw(self, draws: random.Random) -> Any:
-        if self.log_uniform:
-            return math.exp(draws.uniform(*map(math.log, self.log_uniform)))
+    def problem(self) -> str | None:
+        """Return what is wrong with this dimension as the end of a sentence, or None if it is valid."""
+        if len(self._given_kinds()) != 1:
+            return f"needs exactly one of {', '.join(KINDS)}"
+        if self.listed == []:
+            return "lists no value"
         if self.bounds:
-            return draws.randint(*self.bounds) if self.integer else draws.uniform(*self.bounds)
-        return draws.choice(self.listed or [])
+            low, high = self.bounds
+            is_empty = low > high if self.integer else low >= high
+            if is_empty:
+                return f"has the empty range {list(self.bounds)}; write [low, high]"
+            if self.log_uniform and low <= 0:
+                return "needs a range above 0"
+        return None
+
+    def scaled(self, factor: float) -> Self:
+        """Return this dimension with its numbers multiplied by `factor`. An integer factor gives integers."""
+        (kind,) = self._given_kinds()
+        products = [float(multiple) * factor for multiple in getattr(self, kind)]
+        if isinstance(factor, int):
+            return self.checked({kind: [round(product) for product in products]})
+        # Six significant digits turn a product such as 0.30000000000000004 into 0.3.
+        return self.checked({kind: [float(f"{product:.6g}") for product in products]})
+
+    def draw(self, generator: random.Random) -> Any:
+        """Draw one value at random."""
+        if self.log_uniform:
+            low, high = self.log_uniform
+            return math.exp(generator.uniform(math.log(low), math.log(high)))
+        if self.uniform:
+            return generator.uniform(*self.uniform)
+        if self.integer:
+            return generator.randint(*self.integer)
+        return generator.choice(self.listed or [])
 
 
 class SweepSettings(Section):
+    """How a space is searched."""
+
     method: Literal["grid", "random", "optuna"] = "grid"
-    """`grid` goes through the grids in a shuffled order and draws the rest; `random` draws all; `optuna` learns."""
+    """`grid` visits the grid's points in a shuffled order and draws the other keys at random. `random` draws every key.
+    `optuna` chooses each point from the results so far."""
     trials: Count | None = None
-    """Points to try. By default each of a pure grid; otherwise 8, or the grid's size if that is more."""
+    """The number of points to try. The default for a pure grid is all its points. Otherwise it is 8, or the grid's size
+    if that is larger."""
     time: Time | None = None
-    """A budget such as `2h`, for each start of the command. Trials that are still running then save and end."""
+    """A time budget such as `2h`, counted from each start of the command. When it runs out, the running trials save a
+    checkpoint and stop."""
     early_stopping: bool = False
-    """ASHA: end the trials that lag at their evaluations."""
+    """Use ASHA to stop the trials that are behind the others at their evaluations."""
     grace: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    """The share of a trial before it is first judged."""
+    """ASHA's grace period: the fraction of a trial that runs before it can be stopped."""
     reduction: Annotated[float, Field(gt=1)] = 3.0
-    """One in so many trials passes each judgement, and the next is so many times later."""
+    """ASHA's reduction factor N. One trial in N passes each rung, and the next rung is N times as far into the run."""
     seeds: Count = 1
-    """Trials for each point, from `train.seed` upwards. Points rank by their mean; ASHA judges the first."""
+    """The number of trials for each point, with seeds counting up from `train.seed`. Points are ranked by their mean,
+    and ASHA decides on the first seed."""
     concurrency: Count | None = None
-    """Trials at a time at most. By default as many as the cluster holds."""
+    """The maximum number of trials that run at once. The default is as many as fit on the cluster."""
     mode: Literal["min", "max"] | None = None
-    """Which way the metric is better. By default `max` for accuracies and speeds, else `min`."""
+    """Whether to minimize or maximize the metric. The default is `max` for accuracies and speeds, and `min`
+    otherwise."""
     seed: Natural = 0
-    """Fixes the draws."""
+    """The random seed for choosing points."""
 
 
-class _File(Section):
+class _SpaceFile(Section):
+    """The keys of a space's YAML file."""
+
     recipe: Name = recipes.DEFAULT
     metric: Name = "val/loss"
     settings: dict[str, Any] = Field(default_factory=dict)
@@ -100,119 +137,198 @@ class _File(Section):
 
 @dataclass(frozen=True)
 class Space:
+    """A validated search space."""
+
     name: str
     recipe: str
     metric: str
-    changes: dict[str, Any]  # To the recipe, for all trials.
+    changes: dict[str, Any]  # Overrides of the recipe that apply to all trials.
     search: dict[str, Dimension]
     sweep: SweepSettings
 
     @property
     def base(self) -> Config:
+        """The settings that all trials share, with the recipe's own values for the searched keys."""
         return recipes.load(self.recipe, self.changes)
 
     def config(self, point: Point) -> Config:
+        """Return the settings of the trial at this point."""
         return recipes.load(self.recipe, self.changes, point)
 
     @property
     def sign(self) -> int:
-        """What makes the metric a loss."""
-        is_gain = any(word in self.metric for word in ("accuracy", "per_s", "utilisation"))
-        return -1 if (self.sweep.mode or ("max" if is_gain else "min")) == "max" else 1
+        """+1 to minimize the metric and -1 to maximize it, so that a lower `sign * metric` is always better."""
+        if self.sweep.mode:
+            maximize = self.sweep.mode == "max"
+        else:
+            maximize = any(word in self.metric for word in _MAXIMIZED_METRICS)
+        return -1 if maximize else 1
 
-    def _grid(self) -> list[Point]:
-        grids = {key: it.grid for key, it in self.search.items() if it.grid and self.sweep.method == "grid"}
+    def _grid_points(self) -> list[Point]:
+        """Return every combination of the grids' values. Without grids, that is one empty point."""
+        if self.sweep.method != "grid":
+            return [{}]
+        grids = {key: dimension.grid for key, dimension in self.search.items() if dimension.grid}
         points = [dict(zip(grids, values, strict=True)) for values in itertools.product(*grids.values())]
-        random.Random(self.sweep.seed).shuffle(points)  # In order of rising merit, ASHA would stop none.
+        # ASHA compares a trial with earlier ones. If the points came from worst to best, it would stop none of them.
+        random.Random(self.sweep.seed).shuffle(points)
         return points
 
     @property
     def size(self) -> int:
-        grid = self._grid()
-        if grid[0].keys() == self.search.keys():
+        """The number of points to try."""
+        grid = self._grid_points()
+        is_pure_grid = grid[0].keys() == self.search.keys()
+        if is_pure_grid:
             return min(len(grid), self.sweep.trials or len(grid))
-        return self.sweep.trials or max(8, len(grid))
+        return self.sweep.trials or max(DEFAULT_TRIALS, len(grid))
 
     def point(self, number: int) -> Point:
-        """The same on every start. Optuna's points are not: they follow from the results."""
-        draws, grid = random.Random(f"{self.sweep.seed}/{number}"), self._grid()
-        return {key: dimension.draw(draws) for key, dimension in self.search.items()} | grid[number % len(grid)]
+        """Return the point with this number, which is the same every time the sweep starts.
+
+        Optuna does not use these points, because its own depend on the results.
+        """
+        generator = random.Random(f"{self.sweep.seed}/{number}")
+        drawn = {key: dimension.draw(generator) for key, dimension in self.search.items()}
+        grid = self._grid_points()
+        return drawn | grid[number % len(grid)]
 
     def definition(self) -> dict[str, Any]:
-        """What a resumed sweep must keep, beside its base settings. It may try more points, or for longer."""
+        """Return what a resumed sweep must not change, apart from its base settings.
+
+        It may try more points, run for longer, or run a different number of trials at once.
+        """
         sweep = self.sweep.model_dump(exclude={"trials", "time", "concurrency"}, exclude_none=True)
-        search = {key: it.model_dump(mode="json", exclude_defaults=True) for key, it in self.search.items()}
+        search = {
+            key: dimension.model_dump(mode="json", exclude_defaults=True) for key, dimension in self.search.items()
+        }
         return flatten({"metric": self.metric, "sweep": sweep, "search": search})
 
 
 def built_in() -> dict[str, Path]:
-    """A wheel has them inside the package, and a checkout beside it."""
+    """Return the built-in spaces by name. They are inside the package in a wheel, and beside it in a checkout."""
     return recipes.packaged("tune_spaces") or recipes.packaged("../tune_spaces")
 
 
 def load(space: str | os.PathLike[str] | Mapping[str, Any], *overrides: recipes.Override) -> Space:
-    name = "space" if isinstance(space, Mapping) else Path(space).stem
-    values = dict(space) if isinstance(space, Mapping) else recipes.read_mapping(os.fspath(space), built_in(), "space")
-    changes = recipes.parse(overrides)
-    if changes.get("recipe", values.get("recipe")) != values.get("recipe"):
-        values["settings"] = {}  # They fit the space's own recipe to a laptop.
-    search = _dimensions(values.get("search"))
-    search |= _dimensions(nest({key: it for key, it in changes.items() if key.startswith("search.")}).get("search"))
-    own = {key: it for key, it in changes.items() if key.partition(".")[0] in ("recipe", "metric", "sweep")}
-    fixed = {key: it for key, it in changes.items() if key not in own and not key.startswith("search.")}
-    values = nest(flatten({"sweep": values.get("sweep") or {}}) | own) | {
-        key: it for key, it in values.items() if key not in {"sweep", *own}
-    }
-    file = _File.checked(values | {"search": {key: it for key, it in search.items() if key not in fixed}})
+    """Read a space from a built-in name, a file or a mapping, apply the overrides, and validate it."""
+    if isinstance(space, Mapping):
+        name = "space"
+        values = dict(space)
+    else:
+        name = Path(space).stem
+        values = recipes.read_mapping(os.fspath(space), built_in(), "space")
+
+    space_changes, search_changes, fixed = _split_overrides(recipes.parse(overrides))
+    values = _apply_space_changes(values, space_changes)
+
+    # A key that an override fixes is no longer searched.
+    search = _read_dimensions(values.get("search")) | _read_dimensions(nest(search_changes).get("search"))
+    values["search"] = {key: dimension for key, dimension in search.items() if key not in fixed}
+
+    file = _SpaceFile.checked(values)
     if not file.search:
         raise UserError("The space searches nothing. Add a key under `search`, as in `optim.lr: {grid: [0.01, 0.1]}`.")
-    settings = {key: it for key, it in flatten(file.settings).items() if key not in recipes.rivals_of(fixed | search)}
-    found = Space(name, file.recipe, file.metric, settings | fixed, {}, file.sweep)
-    for key, dimension in file.search.items():
-        found.search[key] = _checked(found, key, dimension)
-    return found
+
+    replaced = recipes.keys_replaced_by(fixed | search)
+    settings = {key: value for key, value in flatten(file.settings).items() if key not in replaced}
+    unresolved = Space(
+        name=name,
+        recipe=file.recipe,
+        metric=file.metric,
+        changes=settings | fixed,
+        search=file.search,
+        sweep=file.sweep,
+    )
+    resolved = {key: _resolve_dimension(unresolved, key, dimension) for key, dimension in file.search.items()}
+    return replace(unresolved, search=resolved)
 
 
-def _dimensions(tree: Any, prefix: str = "") -> dict[str, Any]:
-    """Searched keys may be dotted or nested, and a bare list is a grid."""
-    found: dict[str, Any] = {}
-    for key, value in tree.items() if isinstance(tree, Mapping) else ():
-        value = parse_brackets(value)
-        if isinstance(value, Mapping) and "." not in f"{prefix}{key}":
-            found |= _dimensions(value, f"{key}.")
-        elif isinstance(value, Mapping):
-            found[f"{prefix}{key}"] = {_spelled(kind): it for kind, it in value.items()}
+def _split_overrides(overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Split overrides into those of the space's own keys, those of `search`, and settings fixed for all trials."""
+    space_changes = {}
+    search_changes = {}
+    fixed = {}
+    for key, value in overrides.items():
+        if key.partition(".")[0] in _SPACE_KEYS:
+            space_changes[key] = value
+        elif key.startswith("search."):
+            search_changes[key] = value
         else:
-            found[f"{prefix}{key}"] = {"grid": value} if isinstance(value, list) else value
-    return found
+            fixed[key] = value
+    return space_changes, search_changes, fixed
 
 
-def _spelled(kind: str) -> str:
-    return "log_uniform" if kind in ("loguniform", "log-uniform") else kind
+def _apply_space_changes(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply overrides of `recipe`, `metric` and `sweep.*` to the content of a space's file."""
+    unchanged = {key: value for key, value in values.items() if key != "sweep" and key not in changes}
+    if "recipe" in changes and changes["recipe"] != values.get("recipe"):
+        # A space's `settings` shrink its own recipe to fit a laptop, so they do not apply to another recipe.
+        unchanged["settings"] = {}
+    sweep = flatten({"sweep": values.get("sweep") or {}})
+    return nest(sweep | dict(changes)) | unchanged
 
 
-def _checked(space: Space, key: str, dimension: Dimension) -> Dimension:
-    """With absolute values of the key's own type."""
-    if problem := dimension.problem():
+def _read_dimensions(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """Return the entries of a `search` section by dotted key. Its keys may be nested, and a bare list means a grid."""
+    if not isinstance(tree, Mapping):
+        return {}
+    dimensions: dict[str, Any] = {}
+    for name, given in tree.items():
+        key = f"{prefix}{name}"
+        value = parse_brackets(given)
+        if isinstance(value, list):
+            dimensions[key] = {"grid": value}
+        elif not isinstance(value, Mapping):
+            dimensions[key] = value  # Validation reports this mistake.
+        elif "." in key:
+            dimensions[key] = {_KIND_ALIASES.get(kind, kind): numbers for kind, numbers in value.items()}
+        else:
+            # A key without a dot names a section, such as `optim`.
+            dimensions |= _read_dimensions(value, f"{key}.")
+    return dimensions
+
+
+def _resolve_dimension(space: Space, key: str, dimension: Dimension) -> Dimension:
+    """Validate a dimension, multiply out `times_recipe`, and convert its listed values to the setting's own type."""
+    problem = dimension.problem()
+    if problem:
         raise UserError(f"search.{key} {problem}.")
     if key.startswith(_NOT_SEARCHABLE):
-        raise UserError(f"{key} cannot be searched: all trials share it, or they could not be compared.")
+        raise UserError(f"{key} cannot be searched: all trials must share it, or they could not be compared.")
     if dimension.times_recipe:
-        factor = flatten(space.base.model_dump()).get(key)
-        try:
-            dimension = dimension.scaled(factor or None)  # type: ignore[arg-type]
-        except (TypeError, ValueError):
-            raise UserError(f"search.{key} is in multiples of the recipe's value, which is {factor}. Set it.") from None
-    typed = []
-    for value in dimension.listed or dimension.bounds or ():
-        try:
-            typed.append(flatten(space.config({key: value}).model_dump(mode="json")).get(key, value))
-        except UserError as error:  # Beside other searched values it may yet work, unless it is wrong in itself.
-            if str(error).startswith(("Unknown setting", f"{key}={value} is not valid")):
-                raise UserError(f"search.{key}: {error}") from None
-            typed.append(value)
-    if dimension.bounds and not dimension.integer and any(type(value) is int for value in typed):
+        dimension = _scale_by_recipe(space, key, dimension)
+
+    values = [_convert_value(space, key, value) for value in dimension.listed or dimension.bounds or ()]
+    if dimension.grid:
+        return dimension.model_copy(update={"grid": values})
+    if dimension.choice:
+        return dimension.model_copy(update={"choice": values})
+    # `isinstance` would count a boolean as an integer.
+    if not dimension.integer and any(type(value) is int for value in values):
         raise UserError(f"search.{key} takes whole numbers. Give its range as `integer`.")
-    return (
-        dimension.model_copy(update={"grid" if dimension.grid else "choice": typed}) if dimension.listed else dimension
-    )
+    return dimension
+
+
+def _scale_by_recipe(space: Space, key: str, dimension: Dimension) -> Dimension:
+    factor = flatten(space.base.model_dump()).get(key)
+    error = UserError(f"search.{key} is in multiples of the recipe's value, which is {factor}. Set it.")
+    if not factor:
+        raise error
+    try:
+        return dimension.scaled(factor)
+    except (TypeError, ValueError):  # The factor or one of the multiples is not a number.
+        raise error from None
+
+
+def _convert_value(space: Space, key: str, value: Any) -> Any:
+    """Return the value as the setting would hold it, such as 64 for "64"."""
+    try:
+        config = space.config({key: value})
+    except UserError as error:
+        is_invalid_by_itself = str(error).startswith(("Unknown setting", f"{key}={value} is not valid"))
+        if is_invalid_by_itself:
+            raise UserError(f"search.{key}: {error}") from None
+        # The value conflicts with another setting of the recipe, but may still work with other searched values.
+        return value
+    return flatten(config.model_dump(mode="json")).get(key, value)

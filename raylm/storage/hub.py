@@ -1,20 +1,26 @@
-"""Files from the Hugging Face hub."""
+"""Downloads from the Hugging Face hub."""
 
 import re
 from pathlib import Path
 
 from raylm.errors import UserError
-from raylm.storage import Place
+from raylm.storage.place import Place
+
+# `name` or `owner/name`, with an optional `@revision`.
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
 
 
 def is_hub_name(text: str) -> bool:
-    """Whether this can only be meant as `name` or `owner/name`, with an optional `@revision`."""
-    shaped = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", text) and not text.endswith((".json", ".pth"))
-    return bool(shaped) and not Place.of(text.split("/")[0]).exists()
+    """Return whether the text names a hub repository. If it could also be a local path, the path wins."""
+    if not _HUB_NAME.fullmatch(text) or text.endswith((".json", ".pth")):
+        return False
+    first_part = text.split("/")[0]
+    return not Place.of(first_part).exists()
 
 
 def download(name: str, *patterns: str) -> tuple[Path, str]:
-    """A local folder with the matching files, and the commit that they come from."""
+    """Download the files that match the glob patterns. Return their local folder and the commit that they are from."""
+    # The client is imported late, to keep the command line's start quick.
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
@@ -25,7 +31,8 @@ def download(name: str, *patterns: str) -> tuple[Path, str]:
     except Exception as error:  # The client raises its own errors and those of two HTTP libraries.
         reason = str(error.__cause__ or error).strip().splitlines()[0]
         raise UserError(
-            f"{name} is not a path here, and the Hugging Face hub did not give it ({reason}). "
+            f"{name} is not a local path, and it could not be downloaded from the Hugging Face hub ({reason}). "
             "Check the spelling and the connection, or download it and give its path."
         ) from None
-    return folder, folder.name
+    commit = folder.name  # The hub's cache names each snapshot after its commit.
+    return folder, commit
