@@ -1,4 +1,4 @@
-"""`raylm prepare`, as an entry point for `ray job submit`."""
+"""Runs `raylm prepare` with the same arguments. This script is an entry point for `ray job submit`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""`raylm pretrain`, as an entry point for `ray job submit`."""
+"""Runs `raylm pretrain` with the same arguments. This script is an entry point for `ray job submit`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""`raylm sweep`, as an entry point for `ray job submit`."""
+"""Runs `raylm sweep` with the same arguments. This script is an entry point for `ray job submit`."""
 
 import sys
 

@@ -1,4 +1,8 @@
-"""Pretrain language models on Ray. What this module exports is the public interface; nothing else is."""
+"""Pretrain language models on Ray.
+
+The names in `__all__` are the public interface. Start with `pretrain` in `api.py`; docs/architecture.md describes the
+packages behind it.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -15,8 +19,8 @@ if TYPE_CHECKING:
     from raylm.settings.sampling import Sampling
     from raylm.vocabulary import Vocabulary
 
-# Each is imported when first used, so that the command line does not wait for torch.
-_HOMES = {
+# Each public name is imported from its module on first use, so that `import raylm` does not wait for torch.
+_NAMES_BY_MODULE = {
     "raylm.api": ["evaluate", "export", "load", "plan", "prepare", "pretrain", "report", "stop", "sweep"],
     "raylm.settings.config": ["Config"],
     "raylm.data.dataset": ["Dataset"],
@@ -36,7 +40,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module 'raylm' has no attribute {name!r}")

@@ -1,6 +1,10 @@
-"""The commands as Python functions. Each checks its settings before it imports anything heavy.
+"""The commands as Python functions, which the package exports as `raylm.pretrain` and so on.
 
-A recipe is a built-in name, a YAML or JSON file, or a `Config`. Overrides are "key=value" or {"key": value}.
+A recipe is a built-in name (`raylm recipes` lists them), a YAML or JSON file, or a `Config`. An override is either
+"key=value" or a mapping such as {"train.steps": 100}. docs/settings.md lists the keys. A path may be local or a URI.
+
+A mistake in the settings or the input raises `UserError`. Each function checks its arguments first and imports its
+implementation afterwards, so that such a mistake is reported without waiting for torch or Ray.
 """
 
 from __future__ import annotations
@@ -25,9 +29,14 @@ if TYPE_CHECKING:
 
 Path = str | os.PathLike[str]
 
+_REPORT_MARKER = "· raylm</title>".encode()  # Every report contains this, so it tells a report from other files.
+
 
 def prepare(recipe: Recipe = DEFAULT, *overrides: Override) -> Dataset:
-    """Tokenize and pack the corpus, unless the cache has it."""
+    """Tokenize and pack the recipe's corpus, and return the data set. If the cache already has it, it is reused.
+
+    `pretrain` does this by itself. Call `prepare` to do it ahead of time, or to inspect the data.
+    """
     config = recipes.load(recipe, *overrides)
     from raylm.cluster.session import Cluster
     from raylm.drivers.jobs import JobBuilder
@@ -37,7 +46,21 @@ def prepare(recipe: Recipe = DEFAULT, *overrides: Override) -> Dataset:
 
 
 def pretrain(recipe: Recipe = DEFAULT, *overrides: Override) -> Run:
-    """Prepare the data if needed, then train. The same call again resumes."""
+    """Prepare the data if needed, train a model, and return the finished run.
+
+    Repeating the call resumes an unfinished run from its latest checkpoint, and returns a finished run as it is.
+
+        run = raylm.pretrain("gpt-tiny", "data.path=corpus/", {"train.steps": 500})
+        print(run.report["val"]["loss"])
+
+    Args:
+        recipe: A built-in recipe's name, a YAML or JSON file, or a `Config`.
+        overrides: Settings to change, each as "key=value" or as a mapping.
+
+    Raises:
+        Stopped: The run was asked to stop, by Ctrl-C, SIGTERM or `stop`.
+        Diverged: The loss or the gradient stopped being finite.
+    """
     config = recipes.load(recipe, *overrides)
     from raylm.drivers import pretraining
 
@@ -45,7 +68,10 @@ def pretrain(recipe: Recipe = DEFAULT, *overrides: Override) -> Run:
 
 
 def plan(recipe: Recipe = DEFAULT, *overrides: Override) -> Plan:
-    """Parameters, FLOPs, memory, tokens and epochs, without training or allocating anything."""
+    """Return the parameters, FLOPs, memory, tokens and epochs of a run, without training or allocating the model.
+
+    It takes the same arguments as `pretrain`.
+    """
     config = recipes.load(recipe, *overrides)
     from raylm.drivers import planning
 
@@ -53,33 +79,51 @@ def plan(recipe: Recipe = DEFAULT, *overrides: Override) -> Plan:
 
 
 def sweep(space: Path | Mapping[str, Any], *overrides: Override) -> pd.DataFrame:
-    """Search a space: a built-in name, a file or its content. The same call again resumes.
+    """Search for the best settings with Ray Tune. Repeating the call resumes the sweep.
 
-    The result has a row for each trial, the best first. Its `attrs` hold the sweep's "path" and the "best" recipe.
+    Args:
+        space: A built-in space's name, a YAML or JSON file, or a mapping with the content of such a file.
+        overrides: Settings for all trials, or changes to the space: `recipe`, `metric`, `sweep.*` and `search.*`.
+
+    Returns:
+        A table with one row for each trial, best first. Its `attrs["path"]` is the sweep's folder, and its
+        `attrs["best"]` is the path of a recipe with the best settings.
     """
-    from raylm.settings.space import load
+    from raylm.settings import space as spaces
 
-    checked = load(space, *overrides)
+    checked_space = spaces.load(space, *overrides)
     from raylm.drivers.sweep import driver
 
-    return driver.sweep(checked).frame()
+    return driver.sweep(checked_space).frame()
 
 
 def stop(run: Path | Run) -> bool:
-    """Ask a run or a sweep to checkpoint and end. False if nothing is working on it."""
+    """Ask the run or sweep in this folder to save a checkpoint and stop. This does not wait for it to do so.
+
+    Returns:
+        True if a process is working in the folder, and False if there was nothing to stop.
+    """
     from raylm.drivers.stopping import STOP
     from raylm.storage.lock import LOCK, is_locked
 
-    place = Place.of(_path(run))
-    if not any((place / name).exists() for name in (LOCK, "run.json", "sweep.json")):
-        raise UserError(f"{place} is no run or sweep folder. Give the path that `raylm pretrain` printed.")
-    if is_working := is_locked(place):
-        (place / STOP).write(b"")
-    return is_working
+    folder = Place.of(_path(run))
+    if not any((folder / name).exists() for name in (LOCK, "run.json", "sweep.json")):
+        raise UserError(f"{folder} is not a run or sweep folder. Give the path that `raylm pretrain` printed.")
+    if not is_locked(folder):
+        return False
+    (folder / STOP).write(b"")
+    return True
 
 
 def load(model: Path | Run, device: str = "auto") -> Model:
-    """A model folder, a checkpoint, or a run's best weights, on "cpu", "cuda" or whichever is there."""
+    """Load a trained model with its tokenizer.
+
+        print(raylm.load("runs/first").generate("Once upon a time"))
+
+    Args:
+        model: A model folder, a checkpoint or a hub name. For a run or its folder, the best weights are loaded.
+        device: "cpu", "cuda", or "auto" for a GPU if there is one.
+    """
     from raylm.results.finding import find_model
 
     folder = find_model(_path(model))
@@ -89,7 +133,15 @@ def load(model: Path | Run, device: str = "auto") -> Model:
 
 
 def evaluate(model: Path | Run, *overrides: Override) -> dict[str, Any]:
-    """A model's metrics on its own validation split (with "test" beside them), or on all of `data.path`."""
+    """Score a model and return its metrics.
+
+    By default the metrics are those of the model's own validation split, with those of its test split, if it has one,
+    under "test". With the override `data.path`, they are those of that whole corpus.
+
+    Args:
+        model: Anything that `load` takes.
+        overrides: Settings under `data` or `cluster`, `train.micro_batch_size` or `train.precision`.
+    """
     changes = recipes.parse(overrides)
     from raylm.cluster.session import Cluster
     from raylm.results.finding import find_model
@@ -103,7 +155,15 @@ def evaluate(model: Path | Run, *overrides: Override) -> dict[str, Any]:
 
 
 def export(model: Path | Run, out: Path) -> float:
-    """Write a model for transformers, or for the rwkv package. Returns how far its logits are off there."""
+    """Convert a model for the `transformers` library or the `rwkv` package, and check it by loading it there.
+
+    Args:
+        model: Anything that `load` takes.
+        out: A new folder to write to.
+
+    Returns:
+        The largest difference between the logits of the exported model and those of the original.
+    """
     from raylm.results.finding import find_model
 
     folder = find_model(_path(model))
@@ -113,14 +173,20 @@ def export(model: Path | Run, out: Path) -> float:
 
 
 def report(*runs: Path | Run, out: Path = "report.html") -> str:
-    """Write one HTML page for runs and sweeps, and return where it is."""
+    """Write a self-contained HTML page that compares runs and sweeps, and return its path.
+
+    Args:
+        runs: Runs, or the folders of runs or sweeps. They need not have finished.
+        out: The file to write. An earlier report is overwritten, but no other file is.
+    """
     from raylm.results.report import render
 
-    place = Place.of(out)
-    if place.exists() and (place.is_folder() or "· raylm</title>".encode() not in place.read()):
-        raise UserError(f"{place} exists and is no report of raylm's. Choose another file.")
-    place.write(render([Place.of(_path(run)) for run in runs]).encode())
-    return str(place)
+    file = Place.of(out)
+    if file.exists() and (file.is_folder() or _REPORT_MARKER not in file.read()):
+        raise UserError(f"{file} exists and is not a raylm report. Choose another file.")
+    page = render([Place.of(_path(run)) for run in runs])
+    file.write(page.encode())
+    return str(file)
 
 
 def _path(where: Path | Run) -> str:

@@ -1,4 +1,8 @@
-"""The command line. Exit status: 0 done, 2 the user's mistake, 130 stopped, 1 anything else."""
+"""The command line. Its commands call the functions of `raylm.api` and print their results.
+
+The exit status is 0 for success, 2 for a mistake in the settings or the input, 130 after a request to stop, and 1 for
+any other failure. A command's docstring is its text in `--help`.
+"""
 
 import io
 import json
@@ -21,27 +25,37 @@ from raylm.storage import Place
 from raylm.terminal import cell, facts, printable, result_console, say, show, table
 
 app = typer.Typer(
-    help="Pretrain language models on Ray. Start with `raylm pretrain`, or look at `raylm recipes`.",
+    help="Pretrain language models on Ray. Run `raylm pretrain` for a first model, or `raylm recipes` to see more.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
 Settings = Annotated[
     list[str] | None,
     Argument(
         metavar="[RECIPE] [key=value]...",
-        help=f"A built-in recipe (by default {recipe.DEFAULT}) or a YAML or JSON file, then settings to change.",
+        help=(
+            f"A built-in recipe or a YAML or JSON file (the default is {recipe.DEFAULT}), "
+            "followed by settings to override, such as train.steps=100."
+        ),
     ),
 ]
-ModelPath = Annotated[str, Argument(metavar="MODEL", help="A model folder, a run folder for its best/, or a hub name.")]
+ModelPath = Annotated[
+    str, Argument(metavar="MODEL", help="A model folder, a hub name, or a run folder, whose best weights are used.")
+]
 AsJSON = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 def _recipe_first(words: list[str] | None) -> list[str]:
-    starts_with_recipe = words and (not re.match(r"[\w.]+=", words[0]) or os.path.isfile(words[0]))
-    return words if words and starts_with_recipe else [recipe.DEFAULT, *(words or [])]
+    """Return the words with the default recipe in front, unless they already start with a recipe."""
+    if not words:
+        return [recipe.DEFAULT]
+    # A recipe file may have a name that looks like a setting, such as lr=0.1.yaml.
+    starts_with_setting = re.match(r"[\w.]+=", words[0]) and not os.path.isfile(words[0])
+    return [recipe.DEFAULT, *words] if starts_with_setting else words
 
 
 def _print_json(value: Any) -> None:
@@ -49,39 +63,50 @@ def _print_json(value: Any) -> None:
 
 
 def _print_text(text: str) -> None:
-    """A pipe gets the very text; a terminal gets none of its control characters."""
+    """Print text unchanged to a pipe, and with its control characters escaped to a terminal."""
     print(printable(text) if sys.stdout.isatty() else text)
 
 
 @app.command()
 def pretrain(settings: Settings = None) -> None:
-    """Prepare the data if needed, then train. The same command again resumes."""
+    """Prepare the data if needed, then train a model.
+
+    Run the same command again to resume from the latest checkpoint.
+    """
     api.pretrain(*_recipe_first(settings))
 
 
 @app.command()
 def prepare(
     settings: Settings = None,
-    rows: Annotated[int, Option("--show", metavar="N", min=0, help="Decode the first N training rows.")] = 0,
+    show_count: Annotated[
+        int, Option("--show", metavar="N", min=0, help="Print the first N training sequences as text.")
+    ] = 0,
     as_json: AsJSON = False,
 ) -> None:
-    """Tokenize and pack a corpus, unless the cache has it."""
-    dataset = api.prepare(*_recipe_first(settings))
+    """Tokenize and pack a corpus, unless it is already cached."""
+    words = _recipe_first(settings)
+    dataset = api.prepare(*words)
+    # These are imported late, to keep `--help` and errors in the settings quick.
     from raylm.data.loader import first_sequences
     from raylm.drivers.monitor import data_facts
 
-    decoded = first_sequences(dataset, recipe.load(*_recipe_first(settings)), rows) if rows else []
+    sequences = first_sequences(dataset, recipe.load(*words), show_count) if show_count else []
     if as_json:
-        _print_json(dataset.summary() | ({"rows": decoded} if rows else {}))
+        shown = {"rows": sequences} if show_count else {}
+        _print_json(dataset.summary() | shown)
         return
     facts(data_facts(dataset), result_console)
-    for number, text in enumerate(decoded):
-        _print_text(f"\n── row {number} ──\n{text}")
+    for number, text in enumerate(sequences):
+        _print_text(f"\n── sequence {number} ──\n{text}")
 
 
 @app.command()
 def plan(settings: Settings = None, as_json: AsJSON = False) -> None:
-    """Show parameters, FLOPs, memory, tokens and epochs, without training."""
+    """Estimate a run's size and cost without training.
+
+    This shows its parameters, FLOPs, memory, tokens and epochs, and the optimizer's parameter groups.
+    """
     planned = api.plan(*_recipe_first(settings))
     if as_json:
         _print_json(asdict(planned))
@@ -89,99 +114,147 @@ def plan(settings: Settings = None, as_json: AsJSON = False) -> None:
     facts(planned.facts(), result_console)
     print()
     groups = [group | {"parameters": f"{group['parameters']:,}"} for group in planned.groups]
-    show(table(list(groups[0]), [list(group.values()) for group in groups]))
+    header = list(groups[0])
+    rows = [list(group.values()) for group in groups]
+    show(table(header, rows))
 
 
 @app.command()
 def sweep(
-    space: Annotated[str, Argument(metavar="SPACE", help="A family's name for its built-in space, or a YAML file.")],
+    space: Annotated[
+        str, Argument(metavar="SPACE", help="A YAML file, or a family's name for its built-in search space.")
+    ],
     settings: Annotated[
-        list[str] | None, Argument(metavar="[key=value]...", help="Settings, and recipe=, metric=, sweep.*, search.*.")
+        list[str] | None,
+        Argument(
+            metavar="[key=value]...",
+            help="Settings for all trials, or changes to the space: recipe, metric, sweep.* and search.*.",
+        ),
     ] = None,
 ) -> None:
-    """Search settings with Ray Tune. The same command again resumes."""
+    """Search for the best settings with Ray Tune.
+
+    Run the same command again to resume the sweep.
+    """
     api.sweep(space, *(settings or []))
 
 
 @app.command()
 def stop(run: Annotated[str, Argument(metavar="RUN", help="A run or sweep folder.")]) -> None:
-    """Ask a run to checkpoint at its next step, then end."""
-    say(f"Asked {run} to checkpoint and end." if api.stop(run) else f"Nothing is working on {run}.")
+    """Ask a run or sweep to save a checkpoint and stop."""
+    if api.stop(run):
+        say(f"Asked {run} to checkpoint and end.")
+    else:
+        say(f"Nothing is working on {run}.")
 
 
 @app.command()
 def evaluate(
     model: ModelPath,
     settings: Annotated[
-        list[str] | None, Argument(metavar="[key=value]...", help="Such as data.path=FILES or cluster.workers=4.")
+        list[str] | None,
+        Argument(metavar="[key=value]...", help="Settings to override, such as data.path=FILES or cluster.workers=4."),
     ] = None,
     as_json: AsJSON = False,
 ) -> None:
-    """Score a model on its own held-out splits, or on another corpus."""
+    """Score a model on its held-out splits or on another corpus."""
     result = api.evaluate(model, *(settings or []))
     if as_json:
         _print_json(result)
-    else:
-        facts({key: cell(value) for key, value in flatten(result).items() if value != {}}, result_console)
+        return
+    metrics = {key: cell(value) for key, value in flatten(result).items() if value != {}}
+    facts(metrics, result_console)
 
 
 @app.command()
-def export(model: ModelPath, out: Annotated[str, Argument(metavar="OUT", help="A new folder.")]) -> None:
-    """Write a model for transformers (gpt, moe) or in the official RWKV layout (rwkv7)."""
+def export(model: ModelPath, out: Annotated[str, Argument(metavar="OUT", help="A new folder to write to.")]) -> None:
+    """Convert a model for use in another library.
+
+    A gpt or moe model is written for transformers, and an rwkv7 model in the official RWKV layout.
+    """
     difference = api.export(model, out)
     facts({"Exported": Place.of(out), "Checked": f"its logits are within {difference:.1e}"}, result_console)
 
 
 @app.command()
 def report(
-    runs: Annotated[list[str], Argument(metavar="RUN...", help="Run or sweep folders, finished or not.")],
+    runs: Annotated[list[str], Argument(metavar="RUN...", help="Run or sweep folders, which need not have finished.")],
     out: Annotated[str, Option("--out", "-o", help="The HTML file to write.")] = "report.html",
 ) -> None:
-    """Write one self-contained HTML page of charts, samples and settings."""
+    """Write an HTML page of charts, samples and settings."""
     _print_text(api.report(*runs, out=out))
 
 
 @app.command()
 def generate(
     model: ModelPath,
-    prompt: Annotated[str, Option(help="The text to continue; for a model of ready ids, numbers.")] = "",
-    max_tokens: Annotated[int | None, Option(help="New tokens at most.")] = None,
-    temperature: Annotated[float | None, Option(help="0 always takes the likeliest token.")] = None,
-    top_k: Annotated[int | None, Option(help="Draw from this many likeliest tokens; 0 for all.")] = None,
-    top_p: Annotated[float | None, Option(help="Draw from the likeliest tokens up to this mass.")] = None,
-    repetition_penalty: Annotated[float | None, Option(help="Above 1, repeats become less likely.")] = None,
+    prompt: Annotated[str, Option(help="The text to continue, or token ids if the model has no tokenizer.")] = "",
+    max_tokens: Annotated[int | None, Option(help="The maximum number of tokens to generate.")] = None,
+    temperature: Annotated[float | None, Option(help="The softmax temperature. 0 is greedy decoding.")] = None,
+    top_k: Annotated[int | None, Option(help="Sample from the K most likely tokens. 0 samples from all.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample from the most likely tokens up to this probability.")] = None,
+    repetition_penalty: Annotated[float | None, Option(help="A value above 1 makes repeats less likely.")] = None,
     stop_at_end: Annotated[bool | None, Option(help="Stop at the end of a document.")] = None,
-    seed: Annotated[int | None, Option(help="Fixes the draws.")] = None,
-    suffix: Annotated[str | None, Option(help="Denoiser: fill a gap between the prompt and this text.")] = None,
-    gap: Annotated[int | None, Option(help="Denoiser: tokens in the gap.")] = None,
-    block: Annotated[int | None, Option(help="Denoiser: masks appended at a time.")] = None,
-    passes: Annotated[int | None, Option(help="Denoiser: passes at most for a gap or block.")] = None,
-    policy: Annotated[str | None, Option(help="Denoiser: confidence, left_to_right or adaptive.")] = None,
-    threshold: Annotated[float | None, Option(help="Denoiser: the confidence that `adaptive` accepts.")] = None,
-    device: Annotated[str, Option(help="cpu, cuda or auto.")] = "auto",
+    seed: Annotated[int | None, Option(help="The random seed for sampling.")] = None,
+    suffix: Annotated[str | None, Option(help="Denoiser only: fill a gap between the prompt and this text.")] = None,
+    gap: Annotated[int | None, Option(help="Denoiser only: the number of tokens in the gap.")] = None,
+    block: Annotated[int | None, Option(help="Denoiser only: the number of masks to append at a time.")] = None,
+    passes: Annotated[int | None, Option(help="Denoiser only: the most forward passes for a gap or block.")] = None,
+    policy: Annotated[
+        str | None, Option(help="Denoiser only: the order of unmasking (confidence, left_to_right or adaptive).")
+    ] = None,
+    threshold: Annotated[
+        float | None, Option(help="Denoiser only: the probability at which the adaptive policy accepts a token.")
+    ] = None,
+    device: Annotated[str, Option(help="The device to run on: cpu, cuda or auto.")] = "auto",
 ) -> None:
-    """Continue a prompt. Options that are left out have the family's defaults."""
-    options = {name: value for name, value in locals().items() if name not in ("model", "prompt", "device")}
-    _print_text(api.load(model, device).generate(prompt, **options))
+    """Continue a prompt with a trained model.
+
+    An option that is left out takes the default of the model's family.
+    """
+    options: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "repetition_penalty": repetition_penalty,
+        "stop_at_end": stop_at_end,
+        "seed": seed,
+        "gap": gap,
+        "block": block,
+        "passes": passes,
+        "policy": policy,
+        "threshold": threshold,
+    }
+    text = api.load(model, device).generate(prompt, suffix=suffix, **options)
+    _print_text(text)
 
 
 @app.command()
-def recipes(name: Annotated[str | None, Argument(metavar="[RECIPE]")] = None) -> None:
-    """List the built-in recipes, or print one as YAML to start from."""
+def recipes(name: Annotated[str | None, Argument(metavar="[RECIPE]", help="The recipe to print.")] = None) -> None:
+    """List the built-in recipes, or print one as YAML."""
     built_in = recipe.packaged("recipes")
     if name is None:
-        facts({name: recipe.describe(file) for name, file in built_in.items()}, result_console)
+        facts({recipe_name: recipe.describe(file) for recipe_name, file in built_in.items()}, result_console)
+    elif name in built_in:
+        # The file itself is printed, because it is short and has comments.
+        print(built_in[name].read_text(encoding="utf-8"), end="")
     else:
-        print(built_in[name].read_text(encoding="utf-8") if name in built_in else recipe.load(name).to_yaml(), end="")
+        print(recipe.load(name).to_yaml(), end="")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command, and turn a `RaylmError` into a message and an exit status."""
+    # Treat SIGTERM like Ctrl-C, so that the code that cleans up runs in both cases.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # What its encoding lacks is escaped, as on standard error.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Escape the characters that the output's encoding lacks, as Python already does on standard error.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="raylm")
+    except Stopped as error:
+        say(str(error))
+        sys.exit(error.exit_status)
     except RaylmError as error:
-        is_stop = isinstance(error, Stopped)
-        say(str(error) if is_stop else f"Error: {error}", "" if is_stop else "red")
+        say(f"Error: {error}", "red")
         sys.exit(error.exit_status)

@@ -1,6 +1,7 @@
 """The command line as a user meets it, without Ray."""
 
 import json
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,9 +12,16 @@ import yaml
 
 import raylm
 from raylm.settings import recipe
+from raylm.settings.families import BUILT_IN_FAMILIES
 from tests.support import write_jsonl
 
 QUICK = ["cluster.workers=0", "train.steps=2", "data.tokenizer=byte"]
+BAD_FILES = {
+    "empty.txt": "",
+    "short.txt": "abcdefghij",
+    "broken.jsonl": '{"text": "a"}\n{"te',
+    "broken.yaml": "a: [",
+}
 
 
 @pytest.mark.parametrize(
@@ -52,44 +60,66 @@ QUICK = ["cluster.workers=0", "train.steps=2", "data.tokenizer=byte"]
     ],
 )
 def test_a_mistake_gets_one_message_before_ray_starts(cli, words, expected):
-    files = {"empty.txt": "", "short.txt": "abcdefghij", "broken.jsonl": '{"text": "a"}\n{"te', "broken.yaml": "a: ["}
-    for name, content in files.items():
+    for name, content in BAD_FILES.items():
         Path(name).write_text(content)
-    status, out, err = cli("pretrain", *words)
-    assert (status, out) == (2, "")
-    assert expected in err.splitlines()[-1] and err.count("Error") == 1 and "Starting Ray" not in err
-    assert {name: Path(name).read_text() for name in files} == files and not Path("runs").exists()
+
+    result = cli("pretrain", *words)
+
+    assert result.status == 2
+    assert result.out == ""
+    assert expected in result.err.splitlines()[-1]
+    assert result.err.count("Error") == 1
+    assert "Starting Ray" not in result.err
+    assert {name: Path(name).read_text() for name in BAD_FILES} == BAD_FILES
+    assert not Path("runs").exists()
 
 
 @pytest.mark.parametrize("words", [["--help"], ["pretrain", "train.stepz=1"], ["recipes"]])
 def test_help_and_settings_errors_import_nothing_heavy(words):
+    # `-X importtime` prints a line for each import, which ends with "| module".
     command = [sys.executable, "-X", "importtime", "-m", "raylm", *words]
     lines = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
-    assert "raylm.cli" in imported and not imported & {"torch", "ray", "pyarrow", "pandas", "numpy"}
+    assert "raylm.cli" in imported
+    assert imported.isdisjoint({"torch", "ray", "pyarrow", "pandas", "numpy"})
 
 
 def test_a_run_from_start_to_sample(cli, workshop):
     words = ["pretrain", f"data.path={workshop.corpus}", *QUICK]
     first = cli(*words)
     (run,) = Path("runs").absolute().iterdir()
-    assert first.status == 0 and first.err.startswith(f"Output      {run.parent}") and "Starting the run" in first.err
-    assert f"raylm generate {run}" in first.out and "\x1b" not in first.err
-    before = {file: file.stat().st_mtime_ns for file in run.rglob("*") if file.is_file()}
+    assert first.status == 0
+    assert first.err.startswith(f"Output      {run.parent}")
+    assert "Starting the run" in first.err
+    assert f"raylm generate {run}" in first.out
+    assert "\x1b" not in first.err  # Output that is not a terminal gets no escape codes.
+    modified_at = {file: file.stat().st_mtime_ns for file in run.rglob("*") if file.is_file()}
 
+    # The same command, or the recipe that the run saved, finds the finished run.
     assert "is finished; there is nothing to train" in cli(*words).err
     assert "is finished" in cli("pretrain", run / "config.yaml", f"run.dir={run}").err
-    refused = cli(*words, f"run.dir={run}", "optim.lr=0.5")
-    assert refused.status == 2 and "optim.lr was 0.005 and is now 0.5" in refused.err
-    refused = cli(*words, f"run.dir={run}", "data.min_length=30")
-    assert refused.status == 2 and "the data differs" in refused.err
-    assert before == {file: file.stat().st_mtime_ns for file in before}
+
+    # Other settings or other data are refused in the same folder.
+    other_settings = cli(*words, f"run.dir={run}", "optim.lr=0.5")
+    assert other_settings.status == 2
+    assert "optim.lr was 0.005 and is now 0.5" in other_settings.err
+    other_data = cli(*words, f"run.dir={run}", "data.min_length=30")
+    assert other_data.status == 2
+    assert "the data differs" in other_data.err
+
+    # None of those commands wrote to the run.
+    assert {file: file.stat().st_mtime_ns for file in modified_at} == modified_at
+
+    # Without run.dir, other settings start a new run, which says how it differs.
     assert f"nearest earlier run, {run.name}: train.seed was 0 and is now 1" in cli(*words, "train.seed=1").err
 
-    sample = cli("generate", run, "--prompt", "[red]the", "--max-tokens", 5, "--seed", 1)
-    assert sample.out.startswith("[red]the") and len(sample.out) > 9
-    assert sample.out == raylm.load(run).generate("[red]the", max_tokens=5, seed=1) + "\n"
-    assert cli("generate", run, "--top-p", 2).status == cli("generate", run, "--suffix", "x").status == 2
+    prompt = "[red]the"  # Rich would take this for markup.
+    sample = cli("generate", run, "--prompt", prompt, "--max-tokens", 5, "--seed", 1)
+    assert sample.out.startswith(prompt)
+    assert len(sample.out) > len(prompt + "\n")
+    assert sample.out == raylm.load(run).generate(prompt, max_tokens=5, seed=1) + "\n"
+    assert cli("generate", run, "--top-p", 2).status == 2
+    assert cli("generate", run, "--suffix", "x").status == 2
 
 
 def test_in_process_training_never_imports_ray(workshop):
@@ -97,58 +127,92 @@ def test_in_process_training_never_imports_ray(workshop):
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_prepare_shows_counts_and_rows(cli):
-    words = ["prepare", f"data.path={write_jsonl('a.jsonl', ['one', 'two'])}", "data.validation_fraction=0", *QUICK]
+def test_prepare_shows_counts_and_sequences(cli):
+    corpus = write_jsonl("a.jsonl", ["one", "two"])
+    words = ["prepare", f"data.path={corpus}", "data.validation_fraction=0", *QUICK]
+
     summary = json.loads(cli(*words, "--json").out)
-    assert summary["splits"] == {"train": {"documents": 2, "tokens": 8, "bytes": 6}} and summary["end_id"] == 256
+
+    assert summary["splits"] == {"train": {"documents": 2, "tokens": 8, "bytes": 6}}
+    assert summary["end_id"] == 256
     assert Path(summary["path"], "manifest.json").exists()
     assert "one<|endoftext|>two<|endoftext|>" in cli(*words, "--show", 1).out
 
 
 def test_a_terminal_without_unicode_gets_escapes(monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
-    words = [f"data.path={write_jsonl('a.jsonl', ['çağ'] * 9)}", "data.validation_fraction=0", *QUICK, "--show", "1"]
-    shown = subprocess.run([sys.executable, "-m", "raylm", "prepare", *words], capture_output=True, check=True)
+    corpus = write_jsonl("a.jsonl", ["çağ"] * 9)
+    words = ["prepare", f"data.path={corpus}", "data.validation_fraction=0", *QUICK, "--show", "1"]
+    shown = subprocess.run([sys.executable, "-m", "raylm", *words], capture_output=True, check=True)
     assert rb"\xe7a\u011f" in shown.stdout
 
 
 def test_plan_agrees_with_the_run_and_writes_nothing(cli, workshop):
     report = workshop.trained().report
     planned = json.loads(cli("plan", workshop.recipe_file(), "--json").out)
-    assert (planned["parameters"], planned["tokens"]) == (report["parameters"], report["tokens"])
-    assert planned["epochs"][""] == report["epochs"]
+    assert planned["parameters"] == report["parameters"]
+    assert planned["tokens"] == report["tokens"]
+    assert planned["epochs"][""] == report["epochs"]  # A single corpus is the source with the name "".
     assert "decayed matrices" in cli("plan").out
     assert [file.name for file in Path().iterdir()] == ["recipe.yaml"]
 
 
 @pytest.mark.parametrize("name", recipe.packaged("recipes"))
-def test_each_recipe_is_listed_and_prints_as_a_start(cli, name):
+def test_each_recipe_is_listed_and_survives_printing(cli, name):
     assert name in cli("recipes").out
+
     Path("mine.yaml").write_text(cli("recipes", name).out)
     config = recipe.load("mine.yaml")
     assert config == recipe.load(name)
+
     Path("mine.json").write_text(json.dumps(yaml.safe_load(config.to_yaml())))
     assert recipe.load("mine.json").model_dump() == config.model_dump()
+
+
+@pytest.mark.parametrize("name", BUILT_IN_FAMILIES)
+def test_each_registered_family_has_its_settings_model_and_tiny_recipe(name):
+    family = BUILT_IN_FAMILIES[name]
+    assert family.settings.model_fields["family"].default == name
+    assert issubclass(pkgutil.resolve_name(family.model), raylm.Family)
+    # An error message sends users to this recipe.
+    assert type(recipe.load(f"{name}-tiny").model) is family.settings
 
 
 def test_overrides_are_typed_by_their_key():
     config = recipe.load(
         "gpt-tiny",
-        *["model.bias=False", "train.tokens=1e6", "optim.lr=3e-4", "optim.betas=[0.8, 0.9]", "cluster.workers=[1,4]"],
-        *["wandb.name=007", "data.field=2024", "train.sample_prompt=[a: b] = no", "data.path=[a.txt, 1.0]"],
+        "model.bias=False",
+        "train.tokens=1e6",
+        "optim.lr=3e-4",
+        "optim.betas=[0.8, 0.9]",
+        "cluster.workers=[1,4]",
+        "wandb.name=007",
+        "data.field=2024",
+        "train.sample_prompt=[a: b] = no",
+        "data.path=[a.txt, 1.0]",
     )
-    assert config.model.bias is False and (config.train.tokens, config.train.steps) == (10**6, None)
-    assert (config.optim.lr, config.optim.betas, config.cluster.workers) == (3e-4, (0.8, 0.9), (1, 4))
-    assert (config.wandb.name, config.data.field, config.train.sample_prompt) == ("007", "2024", "[a: b] = no")
+    assert config.model.bias is False
+    assert config.train.tokens == 10**6
+    assert config.train.steps is None  # `train.tokens` replaces the recipe's length.
+    assert config.optim.lr == 3e-4
+    assert config.optim.betas == (0.8, 0.9)
+    assert config.cluster.workers == (1, 4)
+
+    # Text stays text, even where it looks like a number or a list.
+    assert config.wandb.name == "007"
+    assert config.data.field == "2024"
+    assert config.train.sample_prompt == "[a: b] = no"
     assert config.data.path == [str(Path("a.txt").absolute()), str(Path("1.0").absolute())]
 
 
 def test_a_cluster_sets_defaults_through_the_environment(monkeypatch):
     monkeypatch.setenv("RAYLM_WORKERS", "[1,4]")
     monkeypatch.setenv("RAYLM_DEVICE", "cuda")
-    assert (recipe.load().cluster.workers, recipe.load().cluster.device) == ((1, 4), "cuda")
+    assert recipe.load().cluster.workers == (1, 4)
+    assert recipe.load().cluster.device == "cuda"
     assert recipe.load("gpt-tiny", "cluster.workers=2").cluster.workers == 2
 
 
 def test_all_public_names_resolve():
-    assert all(getattr(raylm, name).__name__ == name for name in raylm.__all__)
+    for name in raylm.__all__:
+        assert getattr(raylm, name).__name__ == name

@@ -1,4 +1,4 @@
-# The training masks. Every trial is scored on the same validation masks.
+# Searches how training sequences are masked. Every trial is scored on the same validation masks.
 recipe: denoiser-tiny
 metric: val/loss
 settings: {data.seq_len: 16, train.steps: 700, train.eval_every: 350, cluster.workers: 0}

@@ -1,4 +1,4 @@
-# The learning rate and Muon's momentum, chosen by Optuna, with early stopping.
+# Searches the learning rate and Muon's momentum with Optuna and early stopping.
 recipe: gpt-tiny
 metric: val/loss
 settings: {model.width: 64, model.layers: 2, data.seq_len: 64, train.steps: 150, train.eval_every: 15, cluster.workers: 0}

@@ -1,4 +1,4 @@
-# The learning rate and the head size, with early stopping.
+# Searches the learning rate and the head size, with early stopping.
 recipe: rwkv7-tiny
 metric: val/loss
 settings: {data.vocab_size: 1024, data.seq_len: 64, train.steps: 100, train.eval_every: 10, cluster.workers: 0}

@@ -1,4 +1,4 @@
-# The network's shape: columns C, neurons M and partners K.
+# Searches the network's shape: the numbers of columns (C), neurons in a column (M) and partners (K).
 recipe: srcn-tiny
 metric: val/loss
 settings: {train.steps: 40, train.eval_every: 20, data.validation_fraction: 0.02, cluster.workers: 0}

@@ -2,7 +2,7 @@
 model: {family: denoiser}
 data:
   tokenizer: bpe
-  vocab_size: 8189  # The model adds its three markers, which makes 8,192.
+  vocab_size: 8189  # The model adds its pad, start and mask ids, which makes 8,192.
   seq_len: 192
   min_length: 100
   deduplicate: true

@@ -1,4 +1,4 @@
-# A modern GPT of 1B parameters for GPUs, with Muon and 20 tokens a parameter.
+# A modern GPT of 1B parameters for GPUs, trained with Muon on 20 tokens per parameter.
 model: {family: gpt, style: modern, width: 2048, layers: 16, heads: 16, logit_cap: 15, vocab_multiple: 64}
 data: {tokenizer: openai-community/gpt2, vocab_size: 50257, seq_len: 1024, validation_fraction: 0.001}
 train: {tokens: 20000000000, batch_size: 512, micro_batch_size: 8, compile: true, eval_every: 250}

@@ -1,4 +1,4 @@
-# Characters, a context of 64, and nanoGPT's loss on Tiny Shakespeare in seconds.
+# A character-level GPT with a context of 64 that reaches nanoGPT's loss on Tiny Shakespeare in seconds.
 model:
   family: gpt
   style: modern

@@ -1,4 +1,4 @@
-# The defaults of ikaganacar1/ismAIl: 744M parameters, six experts in rotation.
+# The defaults of ikaganacar1/ismAIl: 744M parameters, with six experts that train one at a time.
 model: {family: moe}
 data: {tokenizer: bpe, vocab_size: 102400, seq_len: 2048, stride: 512}
 train:

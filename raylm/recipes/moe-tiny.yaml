@@ -1,4 +1,4 @@
-# Latent attention and four experts in rotation; about a minute on two cores.
+# A mixture of four experts that train one at a time, with latent attention. It trains in about a minute on two cores.
 model:
   family: moe
   width: 96

@@ -1,4 +1,4 @@
-# A spiking network over characters; about a minute on two cores.
+# A spiking network over characters. It trains in about a minute on two cores.
 model: {family: srcn, columns: 8, neurons: 32, partners: 4, width: 64, mlp_width: 128}
 data: {path: builtin, tokenizer: char, seq_len: 128}
 train: {steps: 100, batch_size: 16, max_skips: 20, eval_every: 25, eval_rows: 64, sample_prompt: ""}
