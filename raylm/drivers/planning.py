@@ -11,11 +11,10 @@ from raylm.drivers.monitor import format_epochs
 from raylm.models.family import Family
 from raylm.settings.config import Config
 from raylm.terminal import plural, size
-from raylm.training.optimizers import assign_parameters
+from raylm.training.optimizers import OPTIMIZERS, assign_parameters
 from raylm.vocabulary import Vocabulary
 
 WEIGHT_AND_GRADIENT_BYTES = 8  # For each parameter. Both stay float32 under mixed precision.
-_OPTIMIZER_BYTES = {"adamw": 8, "adamw8bit": 2, "muon": 4, "sgd": 4}
 GUESSED_CHAR_VOCAB_SIZE = 100  # About the number of distinct characters in English text.
 _NOT_KNOWN_YET = "known after `raylm prepare`"
 
@@ -119,7 +118,7 @@ def _parameter_groups(model: Family, config: Config) -> list[dict[str, Any]]:
 def _memory_bytes(groups: list[dict[str, Any]], precision: str) -> int:
     total = 0
     for group in groups:
-        bytes_per_parameter = WEIGHT_AND_GRADIENT_BYTES + _OPTIMIZER_BYTES[group["optimizer"]]
+        bytes_per_parameter = WEIGHT_AND_GRADIENT_BYTES + OPTIMIZERS[group["optimizer"]].state_bytes
         total += group["parameters"] * bytes_per_parameter
     return 2 * total if precision == "fp64" else total
 
