@@ -15,19 +15,21 @@ from raylm.storage import digest
 
 @dataclass(frozen=True)
 class Job:
-    """All that a worker needs to know. Paths are absolute."""
+    """Its paths are absolute, since a worker may have another working directory."""
 
     config: Config
     run: Run
     dataset: Dataset
     blueprint: Blueprint
-    identity: dict[str, Any]  # What decides the result.
+    identity: dict[str, Any]  # The values that determine the result. A resume must have the same.
     provenance: dict[str, Any]
-    origin: ModelFolder | None = None  # What `train.init_from` or `train.resume_from` means.
+    origin: ModelFolder | None = None  # The weights that `train.init_from` or `train.resume_from` names.
 
     def validation_fingerprint(self) -> dict[str, str]:
-        """Equal for runs whose validation figures compare."""
-        dataset, config = self.dataset, self.config
-        shards, layout = dataset.shards_of("validation"), config.model.layout(dataset.vocabulary.is_text)
-        rows = [[shard.hash for shard in shards], layout, config.data.seq_len, config.train.eval_rows]
-        return {"tokenizer": dataset.manifest["tokenizer"]["hash"], "rows": digest(rows)}
+        """Hashes that are equal for two runs if their validation metrics can be compared."""
+        dataset = self.dataset
+        config = self.config
+        shard_hashes = [shard.hash for shard in dataset.shards_of("validation")]
+        layout = config.model.layout(dataset.vocabulary.is_text)
+        sequences_hash = digest([shard_hashes, layout, config.data.seq_len, config.train.eval_rows])
+        return {"tokenizer": dataset.manifest["tokenizer"]["hash"], "rows": sequences_hash}

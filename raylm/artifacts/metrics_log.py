@@ -1,4 +1,4 @@
-"""A JSON Lines file with one record for each step, also after a resume."""
+"""A run's JSON Lines files, metrics.jsonl and samples.jsonl. A step has one record at most, even after a resume."""
 
 import json
 import math
@@ -8,45 +8,57 @@ from typing import Any
 
 from raylm.storage import Place
 
-UPLOAD_SECONDS = 30.0
+UPLOAD_SECONDS = 30.0  # The least time between two uploads of a log to an object store.
 
 
 def read_records(file: Place) -> list[dict[str, Any]]:
-    """All whole records. A crash may have torn the last."""
+    """The file's records, or none if it does not exist. A line that a crash cut short is left out."""
+    try:
+        lines = file.read().splitlines()
+    except FileNotFoundError:
+        return []
     records = []
-    with suppress(FileNotFoundError):
-        for line in file.read().splitlines():
-            with suppress(ValueError):
-                records.append(json.loads(line))
+    for line in lines:
+        with suppress(ValueError):
+            records.append(json.loads(line))
     return records
 
 
-def _line(record: dict[str, Any]) -> bytes:
+def _encode_line(record: dict[str, Any]) -> bytes:
+    # JSON has no NaN or infinity, so such values are left out.
     finite = {key: value for key, value in record.items() if not isinstance(value, float) or math.isfinite(value)}
     return json.dumps(finite, ensure_ascii=False).encode() + b"\n"
 
 
 class MetricsLog:
+    """Appends records to a file. An object store cannot append, so there the whole file is uploaded now and then."""
+
     def __init__(self, file: Place, up_to_step: int | None) -> None:
-        """Later steps than the checkpoint's are about to be trained again, so their records go."""
+        """Keep the records up to the step of the restored checkpoint, or none without one.
+
+        Later steps are about to be trained and logged again.
+        """
         self.file = file
-        earlier = [] if up_to_step is None else read_records(file)
-        self._content = bytearray().join(_line(record) for record in earlier if record["step"] <= up_to_step)
-        self._upload()
+        self._content = bytearray()
+        if up_to_step is not None:
+            for record in read_records(file):
+                if record["step"] <= up_to_step:
+                    self._content += _encode_line(record)
+        self._rewrite()
 
     def add(self, record: dict[str, Any]) -> None:
+        line = _encode_line(record)
         if self.file.is_local:
-            self.file.append(_line(record))
+            self.file.append(line)
             return
-        self._content += _line(record)
-        if time.monotonic() - self._uploaded > UPLOAD_SECONDS:
-            self._upload()
+        self._content += line
+        if time.monotonic() - self._last_write_time > UPLOAD_SECONDS:
+            self._rewrite()
 
     def flush(self) -> None:
         if not self.file.is_local:
-            self._upload()
+            self._rewrite()
 
-    def _upload(self) -> None:
-        """An object store cannot append, so there the file is written whole."""
+    def _rewrite(self) -> None:
         self.file.write(bytes(self._content))
-        self._uploaded = time.monotonic()
+        self._last_write_time = time.monotonic()

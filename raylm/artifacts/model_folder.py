@@ -1,4 +1,13 @@
-"""A model folder: weights with all that it takes to use them. Every checkpoint is one too."""
+"""A model folder: weights with all that it takes to use them. A run's `best/`, `final/` and checkpoints are such.
+
+config.json        the model's settings, vocabulary and sequence length
+model.safetensors  the weights
+tokenizer.json     the tokenizer
+provenance.json    how the model was made
+family.py          the source code, if the family is a user's own
+
+`raylm.training.weights` writes these files and loads the weights, since that needs torch.
+"""
 
 from __future__ import annotations
 
@@ -30,22 +39,28 @@ class ModelFolder:
 
     @classmethod
     def at(cls, place: Place) -> ModelFolder | None:
-        config = (place / CONFIG).read_json() if (place / CONFIG).exists() else None
-        if not isinstance(config, dict) or config.get("format") != FORMAT:
+        """The model folder at this place, or None if there is none. The weights are not read."""
+        if not (place / CONFIG).exists():
             return None
+        config = (place / CONFIG).read_json()
+        if not isinstance(config, dict) or config.get("format") != FORMAT:
+            return None  # It may be another library's config.json.
         check_version("model folder", place, config["version"], VERSION)
         for name in (PROVENANCE, tokenizer.FILE):
             if not (place / name).exists():
                 raise UserError(f"The model folder {place} lacks its {name}. Copy the whole folder.")
+
         source = (place / SOURCE).read().decode() if (place / SOURCE).exists() else None
-        settings, vocabulary = parse_model_settings(config["model"]), Vocabulary(**config["vocabulary"])
-        return cls(place, Blueprint(settings, vocabulary, config["seq_len"], source), (place / PROVENANCE).read_json())
+        settings = parse_model_settings(config["model"])
+        vocabulary = Vocabulary(**config["vocabulary"])
+        blueprint = Blueprint(settings, vocabulary, config["seq_len"], source)
+        return cls(place, blueprint, provenance=(place / PROVENANCE).read_json())
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.read(self.place, self.blueprint.vocabulary)
 
     def copy_to(self, target: Place) -> None:
-        """As a model folder only: a checkpoint's optimizer stays behind."""
+        """Copy the files of a model folder only. A checkpoint's optimizer state is left out."""
         with target.publishing(CONFIG) as draft:
             for name in FILES:
                 if (self.place / name).exists():

@@ -1,4 +1,15 @@
-"""A run folder, and the job that fills it. It imports without torch."""
+"""A run folder, which holds all that a run produces and all that it needs to resume.
+
+run.json       the run's id and identity, written once
+config.yaml    the settings of the latest start, usable as a recipe
+metrics.jsonl  the metrics log
+samples.jsonl  text that the model generated during training
+checkpoints/   a folder step-N for each checkpoint
+best/, final/  model folders
+report.json    the outcome, once the run has completed or diverged
+
+A run's identity maps each setting that determines the result to its value, and also holds a hash of the data.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +27,13 @@ from raylm.storage import Place
 if TYPE_CHECKING:
     from raylm.artifacts.job import Job
 
+FORMAT = "raylm run"
 VERSION = 1
 RECORD = "run.json"
-DATA_KEY = "data"  # In an identity, the entry for the prepared data.
+DATA_KEY = "data"  # The key of the data's hash in an identity.
+FINGERPRINT_KEY = "yardstick"  # The key of `Job.validation_fingerprint()` in run.json.
+RUN_ID_DIGITS = 12
+MAX_SIBLINGS_COMPARED = 200  # Each one costs a read, which is slow on an object store.
 
 
 @dataclass(frozen=True)
@@ -76,58 +91,75 @@ class Run:
         return self.report.get("status") == "completed"
 
     def record(self) -> dict[str, Any] | None:
-        """What the run is, or None if there is no run here."""
+        """The content of run.json, or None if there is no run here."""
         if not (self.place / RECORD).exists():
             return None
         record = (self.place / RECORD).read_json()
-        if not isinstance(record, dict) or record.get("format") != "raylm run":
+        if not isinstance(record, dict) or record.get("format") != FORMAT:
             return None
         check_version("run folder", self.place, record["version"], VERSION)
         return record
 
     def check(self, identity: dict[str, Any]) -> None:
-        """Refuse a folder that holds anything but this very run."""
-        if (record := self.record()) is None:
-            if strangers := [child.name for child in self.place.children() if not child.name.startswith(".")]:
-                raise UserError(f"run.dir: {self.place} holds {strangers[0]} and is no run. Choose a new folder.")
-        elif changed := differences(record["identity"], identity):
+        """Raise unless the folder is absent, is empty but for hidden files, or holds the run with this identity."""
+        record = self.record()
+        if record is None:
+            names = [child.name for child in self.place.children() if not child.name.startswith(".")]
+            if names:
+                raise UserError(f"run.dir: {self.place} holds {names[0]} and is no run. Choose a new folder.")
+            return
+        changes = differences(record["identity"], identity)
+        if changes:
             raise UserError(
-                f"{self.place} holds a run with other settings: {'; '.join(changed)}. Resume it with those that it "
+                f"{self.place} holds a run with other settings: {'; '.join(changes)}. Resume it with those that it "
                 "had, or choose another run.dir. To train it longer, start a new run with train.resume_from."
             )
 
     def open(self, job: Job) -> None:
-        """Make the folder ready for the job. Only the holder of its lock may."""
+        """Make the folder ready for the job to start or resume. The caller must hold the folder's lock."""
         self.check(job.identity)
         if self.record() is None:
-            created = datetime.now(UTC).isoformat(timespec="seconds")
-            record = {"format": "raylm run", "version": VERSION, "id": uuid.uuid4().hex[:12], "created": created}
-            (self.place / RECORD).write_json(
-                record | {"identity": job.identity, "yardstick": job.validation_fingerprint()}
-            )
+            record = {
+                "format": FORMAT,
+                "version": VERSION,
+                "id": uuid.uuid4().hex[:RUN_ID_DIGITS],
+                "created": datetime.now(UTC).isoformat(timespec="seconds"),
+                "identity": job.identity,
+                FINGERPRINT_KEY: job.validation_fingerprint(),
+            }
+            (self.place / RECORD).write_json(record)
         self.config_file.write(job.config.to_yaml().encode())
+
+        # Clear what an earlier attempt left: the report of a divergence, and files that were half written.
         self.report_file.remove()
         self.place.remove_drafts()
         self.checkpoints.folder.remove_drafts()
 
     def nearest_sibling(self, identity: dict[str, Any]) -> tuple[Run, list[str]] | None:
-        """The run in the same parent folder that differs least, and how."""
-        compared = []
-        for other in map(Run, self.place.parent.children()[-200:]):
-            with suppress(RaylmError, OSError):
-                if other != self and (record := other.record()):
-                    compared.append((other, differences(record["identity"], identity)))
-        return min(compared, key=lambda pair: len(pair[1]), default=None)
+        """The run in the same parent folder that differs least from this identity, with the differences."""
+        candidates = []
+        for place in self.place.parent.children()[-MAX_SIBLINGS_COMPARED:]:
+            sibling = Run(place)
+            if sibling == self:
+                continue
+            with suppress(RaylmError, OSError):  # A neighbour that cannot be read must not stop this run.
+                record = sibling.record()
+                if record:
+                    candidates.append((sibling, differences(record["identity"], identity)))
+        return min(candidates, key=lambda candidate: len(candidate[1]), default=None)
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """Settings that are unset are left out of an identity, so a setting added later changes no old one."""
-    changed = []
+    """A phrase for each difference between two identities. A change of family comes first, as it explains the rest.
+
+    An identity leaves out the settings that are unset, so a setting that a later release adds changes no old identity.
+    """
+    changes = []
     for key in sorted(old.keys() | new.keys(), key=lambda key: (key != "model.family", key)):
         if old.get(key) == new.get(key):
             continue
         if key == DATA_KEY:
-            changed.append("the data differs (the text at data.path, its splits, or data.tokenizer)")
+            changes.append("the data differs (the text at data.path, its splits, or data.tokenizer)")
         else:
-            changed.append(f"{key} was {old.get(key, 'unset')} and is now {new.get(key, 'unset')}")
-    return changed
+            changes.append(f"{key} was {old.get(key, 'unset')} and is now {new.get(key, 'unset')}")
+    return changes
