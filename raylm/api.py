@@ -151,7 +151,7 @@ def evaluate(model: Path | Run, *overrides: Override) -> dict[str, Any]:
     with Cluster(scoring.config.cluster) as cluster:
         cluster.check()
         dataset = scoring.dataset(cluster.map)
-        return scoring.result(dataset, cluster.spread(partial(scoring.share, dataset)))
+        return scoring.result(dataset, cluster.spread(partial(scoring.sums_on_rank, dataset)))
 
 
 def export(model: Path | Run, out: Path) -> float:

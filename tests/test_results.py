@@ -31,7 +31,7 @@ def test_evaluate_gives_the_reports_figures_with_any_number_of_workers(workshop,
     assert result["split"] == "validation" and ("bits_per_byte" in result) == (family != "denoiser")
     scoring = Scoring.of(find_model(run.final), {"train.micro_batch_size": 3})
     dataset = scoring.dataset(map)
-    one, many = (scoring.result(dataset, [scoring.share(dataset, rank, n) for rank in range(n)]) for n in (1, 12))
+    one, many = (scoring.result(dataset, [scoring.sums_on_rank(dataset, rank, n) for rank in range(n)]) for n in (1, 12))
     assert many["loss"] == pytest.approx(one["loss"], abs=1e-12) and many["targets"] == one["targets"]
 
 
@@ -202,10 +202,10 @@ def test_a_report_of_several_runs(workshop, cli):
     runs = [workshop.trained(family).path for family in FAMILIES] + [workshop.train(stop_at=3).path]
     page = Page(cli("report", *runs).out.strip())
     titles = ["Loss against steps", "against tokens", "against training seconds", "Learning rate", "Gradient norm"]
-    titles += ["Tokens a second", "Expert loads", "Spike rate", "Accuracy by mask rate", "Settings that differ"]
+    titles += ["Tokens per second", "Expert loads", "Spike rate", "Accuracy by mask rate", "Settings that differ"]
     assert all(title in page.text for title in titles) and "unfinished" in page.text and not page.links
     assert f"{workshop.trained().report['val']['loss']:.5g}" in page.text
-    assert "differ in their validation rows" in page.text and "differ in tokenizer" not in page.text
+    assert "differ in their validation sequences" in page.text and "differ in tokenizer" not in page.text
     assert "differ in" not in Page(raylm.report(runs[0], runs[-1])).text
     assert "differ in tokenizer" in Page(raylm.report(runs[0], workshop.train(changes=LONG))).text
     Path("mine.html").write_text("mine")

@@ -1,4 +1,11 @@
-"""Settings and weights as transformers' stock classes have them, in both directions, without importing it."""
+"""Translating settings and weights to and from transformers' stock classes, without importing transformers.
+
+raylm                      transformers            direction
+gpt, model.style=gpt2      GPT2LMHeadModel         both
+gpt, model.style=llama     LlamaForCausalLM        both
+gpt, model.style=modern    NanoChatForCausalLM     export
+moe                        DeepseekV3ForCausalLM   export
+"""
 
 import re
 from collections.abc import Mapping
@@ -13,9 +20,14 @@ from raylm.models.moe import MoE, uses_yarn
 from raylm.settings.families import GPTSettings
 
 Weights = dict[str, Tensor]
-Layout = tuple[dict[str, Any], Weights]  # config.json, and the tensors.
+ConfigAndWeights = tuple[dict[str, Any], Weights]  # The content of config.json and of model.safetensors.
 
-# Pieces of our names with theirs, in the order in which they are replaced.
+# The defaults of transformers' LlamaConfig, for a config.json that leaves them out.
+LLAMA_ROPE_BASE = 10000.0
+LLAMA_NORM_EPS = 1e-6
+MOE_NORM_EPS = 1e-6  # The `moe` family has no setting for it.
+
+# Each table maps parts of our parameter names to theirs. They are replaced in this order, and "^" means the start.
 _GPT2 = {
     "embedding.": "transformer.wte.",
     "positions.": "transformer.wpe.",
@@ -34,8 +46,13 @@ _LLAMA = {
     "blocks.": "model.layers.",
     "attention_norm.": "input_layernorm.",
     "mlp_norm.": "post_attention_layernorm.",
-    **{f"attention.{ours}.": f"self_attn.{ours[0]}_proj." for ours in ("q", "k", "v", "out")},
-    **{f"{name}.": f"{name}_proj." for name in ("gate", "up", "down")},
+    "attention.q.": "self_attn.q_proj.",
+    "attention.k.": "self_attn.k_proj.",
+    "attention.v.": "self_attn.v_proj.",
+    "attention.out.": "self_attn.o_proj.",
+    "gate.": "gate_proj.",
+    "up.": "up_proj.",
+    "down.": "down_proj.",
     "^norm.": "model.norm.",
     "^head.": "lm_head.",
 }
@@ -52,45 +69,109 @@ _DEEPSEEK = _LLAMA | {
     "shared.": "shared_experts.",
 }
 
+# Each table maps our settings to the keys of their config.json.
+_GPT2_CONFIG_KEYS = {
+    "width": "n_embd",
+    "layers": "n_layer",
+    "heads": "n_head",
+    "context": "n_positions",
+    "mlp_width": "n_inner",
+    "norm_eps": "layer_norm_epsilon",
+    "tied": "tie_word_embeddings",
+}
+_LLAMA_CONFIG_KEYS = {
+    "width": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "mlp_width": "intermediate_size",
+    "norm_eps": "rms_norm_eps",
+    "context": "max_position_embeddings",
+    "bias": "attention_bias",
+    "tied": "tie_word_embeddings",
+}
 
-def renamed(name: str, pieces: Mapping[str, str]) -> str:
-    for ours, theirs in pieces.items():
-        name = re.sub(rf"(?<![^.]){ours.replace('.', '[.]')}", theirs, name)
+
+def renamed(name: str, replacements: Mapping[str, str]) -> str:
+    """Their name for one of our parameters. A part matches only at the start of the name or after a dot."""
+    for ours, theirs in replacements.items():
+        pattern = r"(?<![^.])" + ours.replace(".", r"\.")
+        name = re.sub(pattern, theirs, name)
     return name
 
 
-def _rotary_order(heads: int, size: int, style: str) -> Tensor:
-    """Our rotary pairs are neighbours. Llama pairs the halves of a head, and NanoChat turns those the other way."""
-    pairs = torch.arange(heads * size).view(heads, size // 2, 2)
-    return (pairs.flip(2) if style == "modern" else pairs).transpose(1, 2).flatten()
+def _head_size(settings: GPTSettings) -> int:
+    return settings.width // settings.heads
 
 
-def _qkv_sizes(settings: GPTSettings) -> tuple[int, list[int]]:
-    """The head size, and the number of heads for queries, keys and values."""
-    return settings.width // settings.heads, [settings.heads, *[settings.kv_heads or settings.heads] * 2]
+def _kv_heads(settings: GPTSettings) -> int:
+    return settings.kv_heads or settings.heads
 
 
-def from_gpt(model: GPT) -> Layout:
+def _split_qkv(fused: Tensor, settings: GPTSettings) -> tuple[Tensor, ...]:
+    """Split the weight or bias of our fused projection into those for queries, keys and values."""
+    kv_width = _kv_heads(settings) * _head_size(settings)
+    return fused.split([settings.heads * _head_size(settings), kv_width, kv_width])
+
+
+def _rotary_order(heads: int, head_size: int, style: str) -> Tensor:
+    """The permutation that takes the output channels of our query or key projection to theirs.
+
+    Our RoPE rotates neighbouring channels (2i, 2i + 1) together, and Llama's rotates (i, i + head_size / 2). NanoChat's
+    rotates Llama's pairs in the opposite direction, which is the same as swapping the two channels of each pair.
+    """
+    pairs = torch.arange(heads * head_size).view(heads, head_size // 2, 2)
+    if style == "modern":
+        pairs = pairs.flip(2)
+    return pairs.transpose(1, 2).flatten()
+
+
+def _is_conv1d(gpt2_name: str) -> bool:
+    """GPT-2's c_attn, c_proj and c_fc are `Conv1D` layers, whose weight is the transpose of an `nn.Linear`'s."""
+    return ".c_" in gpt2_name
+
+
+def _transpose_conv1d(gpt2_name: str, tensor: Tensor) -> Tensor:
+    return tensor.T if _is_conv1d(gpt2_name) and tensor.ndim == 2 else tensor
+
+
+def from_gpt(model: GPT) -> ConfigAndWeights:
     settings = model.settings
     if settings.logit_cap and settings.style != "modern":
         raise UserError(f"transformers' class for model.style={settings.style} has no model.logit_cap.")
-    config = {"vocab_size": len(model.output_matrix), "tie_word_embeddings": model.head is None}
-    more, weights = (_from_gpt2 if settings.style == "gpt2" else _from_rotary)(model)
-    return config | more, weights
+    common = {"vocab_size": len(model.output_matrix), "tie_word_embeddings": model.head is None}
+    if settings.style == "gpt2":
+        return common | _gpt2_config(model), _gpt2_weights(model)
+    return common | _rotary_config(model), _rotary_weights(model)
 
 
-def _from_gpt2(model: GPT) -> Layout:
-    settings, weights = model.settings, {}
-    size, heads = _qkv_sizes(settings)
-    for name, tensor in model.state_dict().items():
-        if ".qkv." in name:  # GPT-2 has no grouped heads, but repeating each gives the same function.
-            parts = tensor.unflatten(0, (-1, size)).split(heads)
-            tensor = torch.cat([part.repeat_interleave(settings.heads // len(part), 0) for part in parts]).flatten(0, 1)
-        name = renamed(name, _GPT2)
-        weights[name] = tensor.T if ".c_" in name and tensor.ndim == 2 else tensor
-        if not settings.bias and (".c_" in name or ".ln_" in name):
+def _gpt2_weights(model: GPT) -> Weights:
+    weights = {}
+    for our_name, tensor in model.state_dict().items():
+        if ".qkv." in our_name:
+            tensor = _repeat_kv_heads(tensor, model.settings)
+        name = renamed(our_name, _GPT2)
+        weights[name] = _transpose_conv1d(name, tensor)
+
+        # GPT-2's linear layers and norms always have a bias, so a model without one gets zeros.
+        needs_bias = _is_conv1d(name) or ".ln_" in name
+        if needs_bias and not model.settings.bias:
             weights[name.removesuffix("weight") + "bias"] = tensor.new_zeros(len(tensor))
-    config = {
+    return weights
+
+
+def _repeat_kv_heads(fused: Tensor, settings: GPTSettings) -> Tensor:
+    """GPT-2 has no grouped-query attention, but a copy of each key and value head for each query head is equivalent."""
+    parts = []
+    for part in _split_qkv(fused, settings):
+        heads = part.unflatten(0, (-1, _head_size(settings)))
+        parts.append(heads.repeat_interleave(settings.heads // len(heads), dim=0))
+    return torch.cat(parts).flatten(0, 1)
+
+
+def _gpt2_config(model: GPT) -> dict[str, Any]:
+    settings = model.settings
+    return {
         "architectures": ["GPT2LMHeadModel"],
         "model_type": "gpt2",
         "n_embd": settings.width,
@@ -100,51 +181,80 @@ def _from_gpt2(model: GPT) -> Layout:
         "n_positions": model.context,
         "layer_norm_epsilon": settings.norm_eps,
         "activation_function": "gelu" if settings.gelu == "exact" else "gelu_new",
-        **dict.fromkeys(["embd_pdrop", "attn_pdrop", "resid_pdrop"], settings.dropout),
+        "embd_pdrop": settings.dropout,
+        "attn_pdrop": settings.dropout,
+        "resid_pdrop": settings.dropout,
     }
-    return config, weights
 
 
-def _from_rotary(model: GPT) -> Layout:
-    settings, weights = model.settings, {}
-    is_llama, (size, heads) = settings.style == "llama", _qkv_sizes(settings)
+def _rotary_weights(model: GPT) -> Weights:
+    """The weights for Llama or NanoChat, which have separate projections for queries, keys and values."""
+    settings = model.settings
+    query_order = _rotary_order(settings.heads, _head_size(settings), settings.style)
+    key_order = _rotary_order(_kv_heads(settings), _head_size(settings), settings.style)
+    weights = {}
     for name, tensor in model.state_dict().items():
-        if ".qkv." not in name:
+        if ".qkv." in name:
+            query, key, value = _split_qkv(tensor, settings)
+            weights[name.replace("qkv", "q")] = query[query_order]
+            weights[name.replace("qkv", "k")] = key[key_order]
+            weights[name.replace("qkv", "v")] = value
+        else:
             weights[name] = tensor
-            continue
-        for letter, count, part in zip("qkv", heads, tensor.split([count * size for count in heads]), strict=True):
-            weights[name.replace("qkv", letter)] = (
-                part if letter == "v" else part[_rotary_order(count, size, settings.style)]
-            )
+    replacements = _LLAMA if settings.style == "llama" else _NANOCHAT
+    return {renamed(name, replacements): tensor for name, tensor in weights.items()}
+
+
+def _rotary_config(model: GPT) -> dict[str, Any]:
+    settings = model.settings
+    is_llama = settings.style == "llama"
     config = {
         "architectures": ["LlamaForCausalLM" if is_llama else "NanoChatForCausalLM"],
         "model_type": "llama" if is_llama else "nanochat",
         "hidden_size": settings.width,
         "num_hidden_layers": settings.layers,
         "num_attention_heads": settings.heads,
-        "num_key_value_heads": heads[1],
+        "num_key_value_heads": _kv_heads(settings),
         "intermediate_size": mlp_width(settings),
         "max_position_embeddings": model.context,
         "rms_norm_eps": settings.norm_eps,
         "attention_bias": settings.bias,
         "rope_parameters": {"rope_type": "default", "rope_theta": settings.rope_base},
-        "rope_theta": settings.rope_base,  # Where transformers 4, and tools that follow it, look.
-    } | ({} if is_llama else {"final_logit_softcapping": settings.logit_cap})
-    return config, {renamed(name, _LLAMA if is_llama else _NANOCHAT): tensor for name, tensor in weights.items()}
+        "rope_theta": settings.rope_base,  # Transformers 4, and the tools that follow it, read this key.
+    }
+    if not is_llama:
+        config["final_logit_softcapping"] = settings.logit_cap
+    return config
 
 
-def from_moe(model: MoE) -> Layout:
+def from_moe(model: MoE) -> ConfigAndWeights:
     settings = model.settings
     if settings.router_bias == "logit" and any(layer.router.bias.any() for layer in model.expert_layers):
         raise UserError("DeepseekV3 has no equivalent of model.router_bias=logit. Train with select or none to export.")
     if settings.experts < 2 or settings.width % 4 or settings.expert_width % 4:
         raise UserError("DeepseekV3 needs two model.experts or more, and widths that are multiples of 4.")
+    return _deepseek_config(model), _deepseek_weights(model)
+
+
+def _deepseek_weights(model: MoE) -> Weights:
+    settings = model.settings
     weights = dict(model.state_dict())
-    for layer in range(settings.dense_layers, settings.layers):  # What we leave out, it wants as zeros.
-        weights.setdefault(f"blocks.{layer}.mlp.router.bias", torch.zeros(settings.experts))
-        for name in ("gate", "up", "down"):
-            zeros = torch.zeros_like(weights[f"blocks.{layer}.mlp.routed.0.{name}.weight"])
-            weights.setdefault(f"blocks.{layer}.mlp.shared.{name}.weight", zeros)
+    # DeepseekV3 always has a router bias and a shared expert. Where our model has none, zeros have the same effect.
+    for layer in range(settings.dense_layers, settings.layers):
+        mlp = f"blocks.{layer}.mlp"
+        weights.setdefault(f"{mlp}.router.bias", torch.zeros(settings.experts))
+        for projection in ("gate", "up", "down"):
+            zeros = torch.zeros_like(weights[f"{mlp}.routed.0.{projection}.weight"])
+            weights.setdefault(f"{mlp}.shared.{projection}.weight", zeros)
+
+    replacements = dict(_DEEPSEEK)
+    if settings.q_rank:
+        replacements["attention.q."] = "self_attn.q_b_proj."  # It is then the second of two low-rank factors.
+    return {renamed(name, replacements): tensor for name, tensor in weights.items()}
+
+
+def _deepseek_config(model: MoE) -> dict[str, Any]:
+    settings = model.settings
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": settings.rope_base}
     if uses_yarn(settings, model.seq_len):
         rope |= {
@@ -156,7 +266,7 @@ def from_moe(model: MoE) -> Layout:
             "mscale": settings.yarn_mscale,
             "mscale_all_dim": settings.yarn_mscale,
         }
-    config = {
+    return {
         "architectures": ["DeepseekV3ForCausalLM"],
         "model_type": "deepseek_v3",
         "vocab_size": model.vocabulary.size,
@@ -181,58 +291,75 @@ def from_moe(model: MoE) -> Layout:
         "qk_rope_head_dim": settings.rotary_head_size,
         "v_head_dim": settings.value_head_size,
         "max_position_embeddings": model.seq_len,
-        "rms_norm_eps": 1e-6,
+        "rms_norm_eps": MOE_NORM_EPS,
         "rope_interleave": True,
         "rope_parameters": rope,
     }
-    pieces = _DEEPSEEK | ({"attention.q.": "self_attn.q_b_proj."} if settings.q_rank else {})
-    return config, {renamed(name, pieces): tensor for name, tensor in weights.items()}
 
 
 def gpt_settings(config: Mapping[str, Any]) -> GPTSettings:
-    """For a published GPT-2 or Llama."""
-
-    def require(key: str, *allowed: Any) -> Any:
-        if (value := config.get(key, allowed[0])) not in allowed:
-            raise UserError(f"its {key} is {value}, and raylm's gpt has only {' or '.join(map(str, allowed))}")
-        return value
-
-    if require("model_type", "gpt2", "llama") == "gpt2":
-        require("scale_attn_weights", True)
-        require("scale_attn_by_inverse_layer_idx", False)
-        gelu = require("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu")
-        keys = {"width": "n_embd", "layers": "n_layer", "heads": "n_head", "context": "n_positions"}
-        keys |= {"mlp_width": "n_inner", "norm_eps": "layer_norm_epsilon"}
-        fixed = {"style": "gpt2", "bias": True, "gelu": "exact" if gelu == "gelu" else "tanh", "tied": True}
+    """Our settings for the config.json of a published GPT-2 or Llama. An error gives the reason why there are none."""
+    if _require(config, "model_type", "gpt2", "llama") == "gpt2":
+        values = _gpt2_base_settings(config)
+        config_keys = _GPT2_CONFIG_KEYS
     else:
-        require("hidden_act", "silu")
-        require("mlp_bias", False)
-        require("head_dim", config["hidden_size"] // config["num_attention_heads"], None)
-        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
-            raise UserError(f"it scales its rotary positions ({kind}), which raylm's gpt does not")
-        keys = {"width": "hidden_size", "layers": "num_hidden_layers", "heads": "num_attention_heads"}
-        keys |= {"kv_heads": "num_key_value_heads", "mlp_width": "intermediate_size", "norm_eps": "rms_norm_eps"}
-        keys |= {"context": "max_position_embeddings", "bias": "attention_bias"}
-        base = rope.get("rope_theta", config.get("rope_theta", 10000.0))
-        fixed = {"style": "llama", "rope_base": base, "tied": False, "norm_eps": 1e-6}
-    keys["tied"] = "tie_word_embeddings"
-    return GPTSettings.checked(fixed | {ours: config[theirs] for ours, theirs in keys.items() if theirs in config})
+        values = _llama_base_settings(config)
+        config_keys = _LLAMA_CONFIG_KEYS
+    values |= {ours: config[theirs] for ours, theirs in config_keys.items() if theirs in config}
+    return GPTSettings.checked(values)
+
+
+def _gpt2_base_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    _require(config, "scale_attn_weights", True)
+    _require(config, "scale_attn_by_inverse_layer_idx", False)
+    activation = _require(config, "activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu")
+    return {"style": "gpt2", "bias": True, "gelu": "exact" if activation == "gelu" else "tanh", "tied": True}
+
+
+def _llama_base_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    _require(config, "hidden_act", "silu")
+    _require(config, "mlp_bias", False)
+    _require(config, "head_dim", config["hidden_size"] // config["num_attention_heads"], None)
+
+    # Each of these lookups tries the key of transformers 5 first, and then an older one.
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    rope_base = rope.get("rope_theta", config.get("rope_theta", LLAMA_ROPE_BASE))
+    if rope_type != "default":
+        raise UserError(f"it scales its rotary positions ({rope_type}), which raylm's gpt does not")
+    return {"style": "llama", "rope_base": rope_base, "tied": False, "norm_eps": LLAMA_NORM_EPS}
+
+
+def _require(config: Mapping[str, Any], key: str, *allowed: Any) -> Any:
+    """The value of `key`, which must be one of `allowed`. The first of those is the default."""
+    value = config.get(key, allowed[0])
+    if value not in allowed:
+        raise UserError(f"its {key} is {value}, and raylm's gpt has only {' or '.join(map(str, allowed))}")
+    return value
 
 
 def to_gpt(weights: Weights, model: GPT) -> Weights:
-    """A published model's weights under the names of `model`, which may be on the meta device."""
-    settings, ours = model.settings, {}
-    size, heads = _qkv_sizes(settings)
+    """A published model's weights in float32, under the names of `model`, which may be on the meta device."""
+    settings = model.settings
+    ours = {}
     for name in model.state_dict():
-        if settings.style == "gpt2":
-            theirs = renamed(name, _GPT2)
-            tensor = weights[theirs if theirs in weights else theirs.removeprefix("transformer.")]
-            ours[name] = tensor.T if ".c_" in theirs and tensor.ndim == 2 else tensor
-        elif ".qkv." in name:
-            q, k, v = (weights[renamed(name.replace("qkv", letter), _LLAMA)] for letter in "qkv")
-            q_order, k_order = (_rotary_order(count, size, "llama").argsort() for count in heads[:2])
-            ours[name] = torch.cat([q[q_order], k[k_order], v])
-        else:
-            ours[name] = weights[renamed(name, _LLAMA)]
-    return {name: tensor.float() for name, tensor in ours.items()}
+        tensor = _read_gpt2(weights, name) if settings.style == "gpt2" else _read_llama(weights, name, settings)
+        ours[name] = tensor.float()
+    return ours
+
+
+def _read_gpt2(weights: Weights, our_name: str) -> Tensor:
+    name = renamed(our_name, _GPT2)
+    if name not in weights:
+        name = name.removeprefix("transformer.")  # A checkpoint of `GPT2Model` has no such prefix.
+    return _transpose_conv1d(name, weights[name])
+
+
+def _read_llama(weights: Weights, our_name: str, settings: GPTSettings) -> Tensor:
+    if ".qkv." not in our_name:
+        return weights[renamed(our_name, _LLAMA)]
+    query, key, value = (weights[renamed(our_name.replace("qkv", part), _LLAMA)] for part in ("q", "k", "v"))
+    # The argsort of a permutation is its inverse.
+    query_order = _rotary_order(settings.heads, _head_size(settings), "llama").argsort()
+    key_order = _rotary_order(_kv_heads(settings), _head_size(settings), "llama").argsort()
+    return torch.cat([query[query_order], key[key_order], value])

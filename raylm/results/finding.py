@@ -1,4 +1,4 @@
-"""What a name for a model or a checkpoint means."""
+"""Resolving the name that a user gives for a model or a checkpoint."""
 
 import os
 from collections.abc import Callable
@@ -6,32 +6,44 @@ from collections.abc import Callable
 from raylm.artifacts.checkpoints import Checkpoint
 from raylm.artifacts.model_folder import ModelFolder
 from raylm.artifacts.run import Run
-from raylm.convert.importing import imported
+from raylm.convert.importing import import_model
 from raylm.errors import UserError
 from raylm.storage import Place
 
 
 def find_model(name: str | os.PathLike[str], key: str = "MODEL") -> ModelFolder:
-    """A model folder, a checkpoint, a run folder's `best/`, or a published model in a folder or on the hub."""
+    """A model folder, a checkpoint, a run folder's `best/`, or a published model in a folder or on the hub.
+
+    `key` is the setting or argument that `name` came from, for error messages.
+    """
     place = Place.of(name)
-    if folder := ModelFolder.at(place) or ModelFolder.at(place / "best"):
+    folder = ModelFolder.at(place) or ModelFolder.at(place / "best")
+    if folder:
         return folder
     if Run(place).record():
         raise UserError(f"{key}: the run {place} has no best/ before its first evaluation. Name a checkpoint of it.")
-    if folder := imported(os.fspath(name)):
+
+    folder = import_model(os.fspath(name))
+    if folder:
         return folder
     problem = "holds no model" if place.exists() else "does not exist"
     raise UserError(f"{key}: {place} {problem}. Give a run folder, a model folder or a hub name.")
 
 
 def find_checkpoint(name: str, warn: Callable[[str], None]) -> ModelFolder:
-    """A whole checkpoint. Of a run, that is the last before its decay, or else its newest."""
+    """The checkpoint for `train.resume_from`. Of a run, the one before the learning rate decays, or the newest."""
     place = Place.of(name)
     checkpoints = Run(place).checkpoints
-    found = checkpoints.before_decay() or checkpoints.newest_whole(warn) or Checkpoint(0, place)
-    if (fault := found.fault()) or not (folder := ModelFolder.at(found.place)):
+    checkpoint = checkpoints.before_decay() or checkpoints.newest_whole(warn)
+    if checkpoint is None:
+        checkpoint = Checkpoint(0, place)  # The name may be that of a checkpoint itself. Its step is not used.
+
+    fault = checkpoint.fault()
+    folder = None if fault else ModelFolder.at(checkpoint.place)
+    if folder is None:
+        reason = fault if place.exists() else "it is absent"
         raise UserError(
-            f"train.resume_from: {found.place} is no whole checkpoint ({fault if place.exists() else 'it is absent'}). "
+            f"train.resume_from: {checkpoint.place} is no whole checkpoint ({reason}). "
             "Give a run folder or one of its checkpoints/step-N; for weights alone, use train.init_from."
         )
     return folder

@@ -1,167 +1,204 @@
-"""One self-contained HTML page for runs and sweeps, finished or not."""
+"""`raylm report`: one self-contained HTML page for runs and sweeps, finished or not.
+
+To chart another key of metrics.jsonl, add it to `_METRIC_TITLES`.
+"""
 
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
-import yaml
 
-from raylm.artifacts.metrics_log import read_records
-from raylm.artifacts.run import Run
+from raylm.artifacts.run import FINGERPRINT_KEY, Run
 from raylm.artifacts.sweep_folder import SweepFolder
 from raylm.errors import UserError
-from raylm.results import charts
-from raylm.results.charts import COLOURS, Chart, Line
-from raylm.settings.section import flatten
+from raylm.results.charts import COLOURS, Chart, Line, ScatterPoint, line_chart, scatter_plot
+from raylm.results.run_summary import RunSummary
 from raylm.storage import Place
-from raylm.terminal import cell, duration, printable, short
+from raylm.terminal import cell, printable
 
-SAMPLES = 3
-_AXES = {"step": "steps", "tokens": "tokens", "perf/train_seconds": "training seconds"}
-_TITLES = {
+# These two limits keep the page of a large sweep or a long run small.
+MAX_RUNS_PER_BREAKDOWN = 6
+MAX_MARKS = 200
+
+_LOSS_X_LABELS = {"step": "steps", "tokens": "tokens", "perf/train_seconds": "training seconds"}
+_METRIC_TITLES = {
     "train/lr": "Learning rate",
     "train/grad_norm": "Gradient norm",
-    "perf/tokens_per_s": "Tokens a second",
-    "perf/utilisation": "Share of the device's peak",
+    "perf/tokens_per_s": "Tokens per second",
+    "perf/utilisation": "Model FLOPs utilisation (MFU)",
     "val/accuracy": "Validation accuracy",
     "val/bits_per_byte": "Validation bits per byte",
     "val/active_expert_loss": "Validation loss with the active expert only",
     "moe/balance_loss": "Balance loss",
     "srcn/spike_rate": "Spike rate",
 }
-# Charts of one run, with a line for each key that matches.
-_FANS = {
-    r"moe/load/(\d+)": ("Expert loads; dashes mark rotations", "expert {}"),
-    r"val/mask_([\d.]+)/accuracy": ("Accuracy by mask rate", "rate {}"),
-    r"val/(?!mask_)(.+)/loss": ("Validation loss by source", "{}"),
-}
 
 
-@dataclass(frozen=True)
-class _Entry:
-    name: str
-    colour: str
-    status: str
-    record: dict[str, Any]
-    settings: dict[str, Any]
-    metrics: list[dict[str, Any]]
-    samples: list[dict[str, Any]]
-    report: dict[str, Any]
+class _Breakdown(NamedTuple):
+    """A chart of a single run, with a line for each metric whose key matches a pattern."""
 
-    @classmethod
-    def of(cls, run: Run, name: str, number: int, status: str | None) -> "_Entry":
-        settings, report = flatten(yaml.safe_load(run.config_file.read())), run.report
-        status = status or report.get("status", "unfinished")
-        samples, colour = read_records(run.samples_file)[-SAMPLES:], COLOURS[number % len(COLOURS)]
-        return cls(name, colour, status, run.record() or {}, settings, run.metrics, samples, report)
+    title: str
+    key_pattern: str
+    label: str  # The pattern's group fills the braces.
+    marks_rotations: bool = False
 
-    def points(self, key: str, x: str = "step") -> list[tuple[float, float]]:
-        return [(record.get(x, 0), record[key]) for record in self.metrics if record.get(key) is not None]
 
-    def latest(self, key: str) -> Any:
-        """From the report, which is of the whole split, or else from the log."""
-        reported = flatten(self.report).get(key.replace("/", "."))
-        return reported if reported is not None else next((y for _, y in reversed(self.points(key))), None)
+_BREAKDOWNS = (
+    _Breakdown("Expert loads; dashes mark rotations", r"moe/load/(\d+)", "expert {}", marks_rotations=True),
+    _Breakdown("Accuracy by mask rate", r"val/mask_([\d.]+)/accuracy", "mask rate {}"),
+    _Breakdown("Validation loss by source", r"val/(?!mask_)(.+)/loss", "{}"),
+)
 
-    def summary(self) -> dict[str, Any]:
-        seconds, tokens, parameters = (
-            self.latest("perf/train_seconds"),
-            self.latest("tokens"),
-            self.latest("parameters"),
-        )
-        return {
-            "status": self.status,
-            "family": self.settings["model.family"].rpartition(":")[2],
-            "parameters": parameters and short(parameters),
-            "steps": self.latest("step"),
-            "tokens": tokens and short(tokens),
-            "training time": seconds and duration(seconds),
-            "utilisation": (share := self.latest("utilisation") or self.latest("perf/utilisation")) and f"{share:.0%}",
-            "validation loss": self.latest("val/loss"),
-            "unigram": self.latest("val/unigram_loss"),
-            "bits per byte": self.latest("val/bits_per_byte"),
-            "test loss": self.latest("test/loss"),
-        }
+
+class _FoundRun(NamedTuple):
+    run: Run
+    trial_status: str | None = None  # Only a trial of a sweep has one.
 
 
 def render(places: Sequence[Place]) -> str:
-    runs: list[tuple[Run, str | None]] = []
-    sweeps = []
-    for place in dict.fromkeys(places):
-        if ledger := SweepFolder.at(place):
-            sweeps.append({"name": place.name, "rows": ledger.rows(), "charts": list(_sweep_charts(ledger))})
-            runs += [(ledger.run(it), it.status) for it in ledger.ranked() if ledger.run(it).config_file.exists()]
-        elif Run(place).record():
-            runs.append((Run(place), None))
-        else:
-            raise UserError(f"{place} is no run or sweep folder. Give the path that raylm printed.")
-    names = [run.place.name for run, _ in runs]
-    entries = [
-        _Entry.of(run, name if names.count(name) == 1 else f"{run.place.parent.name}/{name}", number, status)
-        for number, ((run, status), name) in enumerate(zip(runs, names, strict=True))
-    ]
-    keys = list(dict.fromkeys(key for entry in entries for key in entry.settings))
-    differing = [key for key in keys if len({repr(entry.settings.get(key)) for entry in entries}) > 1]
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["text"] = lambda value: printable(cell(value))
-    template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
-    return template.render(
+    """The page for these run folders and sweep folders."""
+    found_runs, sweeps = _find_runs_and_sweeps(places)
+    runs = _read_runs(found_runs)
+    differing_settings, shared_settings = _compare_settings(runs)
+    return _template().render(
         title=", ".join(place.name for place in places),
-        entries=entries,
-        columns=[key for key in entries[0].summary() if any(it.summary()[key] for it in entries)] if entries else [],
-        warnings=list(_warnings(entries)),
-        sweeps=sweeps,
-        charts=list(_charts(entries)),
-        differing=differing,
-        shared=[key for key in keys if key not in differing and entries[0].settings.get(key) not in (None, {})],
+        warnings=_comparability_warnings(runs),
+        sweeps=[_sweep_section(sweep) for sweep in sweeps],
+        runs=runs,
+        columns=_filled_columns(runs),
+        charts=[*_loss_charts(runs), *_metric_charts(runs), *_breakdown_charts(runs)],
+        differing_settings=differing_settings,
+        shared_settings=shared_settings,
     )
 
 
-def _warnings(entries: list[_Entry]) -> Iterator[str]:
-    def differ(*values: Any) -> bool:
-        return len(set(values)) > 1
-
-    if differ(*(entry.record["yardstick"]["tokenizer"] for entry in entries)):
-        yield "These runs differ in tokenizer, so their losses do not compare. On the same text, bits per byte do."
-    elif differ(*(entry.record["yardstick"]["rows"] for entry in entries)):
-        yield "These runs differ in their validation rows, so their validation figures do not compare exactly."
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["text"] = lambda value: printable(cell(value))
+    return environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
 
 
-def _charts(entries: list[_Entry]) -> Iterator[Chart]:
-    for x, label in _AXES.items():
-        lines = [
-            Line(points, entry.colour, name * (len(entries) == 1), is_faint=key == "train/loss")
-            for entry in entries
-            for key, name in (("train/loss", "training"), ("val/loss", "validation"))
-            if (points := entry.points(key, x))
-        ]
+def _find_runs_and_sweeps(places: Sequence[Place]) -> tuple[list[_FoundRun], list[SweepFolder]]:
+    """The runs include each sweep's trials that have started, with the best first."""
+    runs = []
+    sweeps = []
+    for place in dict.fromkeys(places):  # A folder that is named twice is shown once.
+        sweep = SweepFolder.at(place)
+        if sweep:
+            sweeps.append(sweep)
+            trials = [_FoundRun(sweep.run(trial), trial.status) for trial in sweep.ranked()]
+            runs += [trial for trial in trials if trial.run.config_file.exists()]
+        elif Run(place).record():
+            runs.append(_FoundRun(Run(place)))
+        else:
+            raise UserError(f"{place} is no run or sweep folder. Give the path that raylm printed.")
+    return runs, sweeps
+
+
+def _read_runs(found_runs: list[_FoundRun]) -> list[RunSummary]:
+    folder_names = [found.run.place.name for found in found_runs]
+    summaries = []
+    for (run, trial_status), colour in zip(found_runs, itertools.cycle(COLOURS)):
+        name = run.place.name
+        if folder_names.count(name) > 1:
+            name = f"{run.place.parent.name}/{name}"
+        summaries.append(RunSummary.read(run, name, colour, trial_status))
+    return summaries
+
+
+def _filled_columns(runs: list[RunSummary]) -> list[str]:
+    """The columns of the runs' table in which at least one run has a value."""
+    rows = [run.table_row() for run in runs]
+    if not rows:
+        return []
+    return [column for column in rows[0] if any(row[column] for row in rows)]
+
+
+def _compare_settings(runs: list[RunSummary]) -> tuple[list[str], list[str]]:
+    """The keys of the settings that differ between the runs, and of those that are set and equal in all."""
+    differing = []
+    shared = []
+    for key in dict.fromkeys(key for run in runs for key in run.settings):
+        values = [run.settings.get(key) for run in runs]
+        if len({repr(value) for value in values}) > 1:
+            differing.append(key)
+        elif values[0] not in (None, {}):
+            shared.append(key)
+    return differing, shared
+
+
+def _comparability_warnings(runs: list[RunSummary]) -> list[str]:
+    fingerprints = [run.record[FINGERPRINT_KEY] for run in runs]
+    if len({fingerprint["tokenizer"] for fingerprint in fingerprints}) > 1:
+        return ["These runs differ in tokenizer, so their losses do not compare. On the same text, bits per byte do."]
+    if len({fingerprint["rows"] for fingerprint in fingerprints}) > 1:
+        return ["These runs differ in their validation sequences, so their validation figures do not compare exactly."]
+    return []
+
+
+def _loss_charts(runs: list[RunSummary]) -> Iterator[Chart]:
+    # With several runs, the colour stands for the run, so the title replaces the legend.
+    has_legend = len(runs) == 1
+    for x_key, x_label in _LOSS_X_LABELS.items():
+        lines = []
+        for run in runs:
+            for key, label in (("train/loss", "training"), ("val/loss", "validation")):
+                points = run.points(key, x_key)
+                if points:
+                    lines.append(Line(points, run.colour, label if has_legend else "", is_faint=key == "train/loss"))
         if lines:
-            yield charts.curves(f"Loss against {label}" + " (training faint)" * (len(entries) > 1), label, lines)
-    for key, title in _TITLES.items():
-        if lines := [Line(points, entry.colour) for entry in entries if (points := entry.points(key))]:
-            yield charts.curves(title, "steps", lines)
-    for pattern, (title, label) in _FANS.items():
-        fans = ((entry, lines) for entry in entries if (lines := _fan(entry, pattern, label)))
-        for entry, lines in itertools.islice(fans, 6):
-            period = entry.settings.get("model.rotation_steps")
-            marks = range(period, entry.metrics[-1]["step"], period) if period and "moe" in pattern else []
-            yield charts.curves(f"{title}: {entry.name}" if len(entries) > 1 else title, "steps", lines, marks[:200])
+            note = "" if has_legend else " (training faint)"
+            yield line_chart(f"Loss against {x_label}{note}", x_label, lines)
 
 
-def _fan(entry: _Entry, pattern: str, label: str) -> list[Line]:
-    keys = dict.fromkeys(key for record in entry.metrics for key in record)
-    matches = [match for key in keys if (match := re.fullmatch(pattern, key))]
-    coloured = zip(matches, itertools.cycle(COLOURS))
-    return [Line(entry.points(match[0]), colour, label.format(match[1])) for match, colour in coloured]
+def _metric_charts(runs: list[RunSummary]) -> Iterator[Chart]:
+    for key, title in _METRIC_TITLES.items():
+        lines = [Line(run.points(key), run.colour) for run in runs]
+        lines = [line for line in lines if line.points]
+        if lines:
+            yield line_chart(title, "steps", lines)
 
 
-def _sweep_charts(ledger: SweepFolder) -> Iterator[Chart]:
-    scored = [trial for trial in ledger.trials if trial.score is not None]
-    for key in scored[0].values if scored else ():
-        points: Any = [(trial.values[key], trial.score, trial.status == "completed") for trial in scored]
-        note = "" if all(is_completed for _, _, is_completed in points) else " (hollow: ended early)"
-        yield charts.scatter(f"{ledger.metric} against {key}{note}", key, points)
+def _breakdown_charts(runs: list[RunSummary]) -> Iterator[Chart]:
+    for breakdown in _BREAKDOWNS:
+        candidates = ((run, _breakdown_lines(run, breakdown)) for run in runs)
+        runs_with_lines = ((run, lines) for run, lines in candidates if lines)
+        for run, lines in itertools.islice(runs_with_lines, MAX_RUNS_PER_BREAKDOWN):
+            title = breakdown.title if len(runs) == 1 else f"{breakdown.title}: {run.name}"
+            marks = _rotation_steps(run) if breakdown.marks_rotations else []
+            yield line_chart(title, "steps", lines, marks[:MAX_MARKS])
+
+
+def _breakdown_lines(run: RunSummary, breakdown: _Breakdown) -> list[Line]:
+    colours = itertools.cycle(COLOURS)
+    lines = []
+    for key in dict.fromkeys(key for record in run.metrics for key in record):
+        match = re.fullmatch(breakdown.key_pattern, key)
+        if match:
+            lines.append(Line(run.points(key), next(colours), breakdown.label.format(match[1])))
+    return lines
+
+
+def _rotation_steps(run: RunSummary) -> Sequence[int]:
+    """The steps at which the `moe` family moved on to train another expert."""
+    period = run.settings.get("model.rotation_steps")
+    return range(period, run.metrics[-1]["step"], period) if period else []
+
+
+def _sweep_section(sweep: SweepFolder) -> dict[str, Any]:
+    return {"name": sweep.place.name, "rows": sweep.rows(), "charts": list(_sweep_charts(sweep))}
+
+
+def _sweep_charts(sweep: SweepFolder) -> Iterator[Chart]:
+    """The trials' scores against each setting that was searched."""
+    scored = [(trial, trial.score) for trial in sweep.trials if trial.score is not None]
+    if not scored:
+        return
+    first_trial, _ = scored[0]
+    for key in first_trial.values:
+        points = [ScatterPoint(trial.values[key], score, trial.status == "completed") for trial, score in scored]
+        note = "" if all(point.is_filled for point in points) else " (hollow: ended early)"
+        yield scatter_plot(f"{sweep.metric} against {key}{note}", key, points)

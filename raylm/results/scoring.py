@@ -1,9 +1,13 @@
-"""Scoring a model folder on its own held-out splits, or on the whole of another corpus."""
+"""`raylm evaluate`: scoring a model on its own held-out splits, or on another corpus.
+
+Each worker adds up its part of each split with `sums_on_rank`. The driver combines those sums with `result`, so the
+workers need no process group. `raylm.training` is imported inside these two, to keep torch out of the start.
+"""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from raylm.artifacts.model_folder import ModelFolder
 from raylm.data.build import prepare
@@ -16,110 +20,137 @@ from raylm.settings.section import flatten, nest
 from raylm.storage import Place
 from raylm.terminal import tracked
 
-_SETTABLE = ("data.", "cluster.", "train.micro_batch_size", "train.precision")
-BATCH_TOKENS = 4096
+MICRO_BATCH_TOKENS = 4096  # The default size of a micro-batch. It bounds memory and does not affect the result.
+_SETTABLE_PREFIXES = ("data.", "cluster.", "train.micro_batch_size", "train.precision")
+
+SumsBySplit = dict[str, dict[str, Any]]  # The family's sums, by split and then by source.
 
 
 @dataclass(frozen=True)
 class Scoring:
+    """One evaluation of a model folder."""
+
     folder: ModelFolder
     config: Config
-    is_own_data: bool
-    may_reuse_data: bool
+    is_own_data: bool  # The corpus is the one that the model was trained on.
+    may_reuse_data: bool  # No setting that shapes the shards has changed either.
 
     @classmethod
-    def of(cls, folder: ModelFolder, changes: dict[str, Any]) -> "Scoring":
-        is_own = not any(key.startswith(("data.path", "data.mixture")) for key in changes)
-        trained_on = folder.provenance.get("settings", {}).get("data")
-        if is_own and not trained_on:
-            raise UserError("This model was not trained by raylm, so it has no splits of its own. Add data.path=...")
-        blueprint = folder.blueprint
-        data = trained_on if is_own else {"validation_fraction": 0}
-        if not blueprint.vocabulary.is_text:
-            field = (trained_on or {}).get("field", "text")
-            data |= {"tokenizer": "none", "vocab_size": blueprint.vocabulary.size, "field": field}
-        values = flatten({"model": blueprint.settings.model_dump(), "data": data}) | {
-            "data.seq_len": blueprint.seq_len,
-            "data.stride": None,
-            "data.cache_dir": None,
-            "train.micro_batch_size": max(1, BATCH_TOKENS // blueprint.seq_len),
-            # Ray takes longer to start than most evaluations take.
-            "cluster.workers": os.environ.get("RAYLM_WORKERS") or 0,
-        }
-        config = recipe.anchored(Config.checked(nest(values | changes)))
-        if unfit := [key for key in changes if not key.startswith(_SETTABLE) or key == "data.tokenizer"]:
-            raise UserError(f"{unfit[0]} is the model's own, or means nothing to an evaluation. Leave it out.")
-        limit = blueprint.build(device="meta").context
-        if limit and config.data.seq_len > limit:
+    def of(cls, folder: ModelFolder, changes: dict[str, Any]) -> Self:
+        """`changes` holds the user's settings, by dotted key."""
+        is_own_data = not any(key.startswith(("data.path", "data.mixture")) for key in changes)
+        values = _default_settings(folder, is_own_data) | changes
+        config = recipe.anchored(Config.checked(nest(values)))
+
+        for key in changes:
+            if not key.startswith(_SETTABLE_PREFIXES) or key == "data.tokenizer":
+                raise UserError(f"{key} is the model's own, or means nothing to an evaluation. Leave it out.")
+        context = folder.blueprint.build(device="meta").context
+        if context and config.data.seq_len > context:
             raise UserError(
-                f"data.seq_len={config.data.seq_len} is more than the model's context of {limit}. Lower it."
+                f"data.seq_len={config.data.seq_len} is more than the model's context of {context}. Lower it."
             )
-        is_unchanged = not any(key.startswith("data.") and key != "data.seq_len" for key in changes)
-        return cls(folder, config, is_own, is_own and is_unchanged)
+
+        changes_shards = any(key.startswith("data.") and key != "data.seq_len" for key in changes)
+        return cls(folder, config, is_own_data=is_own_data, may_reuse_data=is_own_data and not changes_shards)
 
     def dataset(self, mapper: prepare.Mapper) -> Dataset:
-        used, data = self.folder.tokenizer(), self.config.data
+        """The data set to score, prepared with the model's tokenizer if need be."""
+        tokenizer = self.folder.tokenizer()
         if self.may_reuse_data:
-            own = self.folder.provenance["data"]
-            if (
-                (kept := Dataset.at(Place.of(own["path"])))
-                and kept.identity == own["identity"]
-                and not kept.first_damage()
-            ):
-                return kept
-        dataset = prepare.prepare(data, mapper, used)
-        if dataset.tokenizer.hash != used.hash:
+            dataset = Dataset.at(Place.of(self.folder.provenance["data"]["path"]))
+            if dataset and self._was_trained_on(dataset) and not dataset.first_damage():
+                return dataset
+
+        dataset = prepare.prepare(self.config.data, mapper, tokenizer)
+        if dataset.tokenizer.hash != tokenizer.hash:
             raise UserError(f"{dataset.path} was prepared with another tokenizer than the model's. Give the corpus.")
-        if self.may_reuse_data and dataset.identity != own["identity"]:
-            raise UserError("The corpus has changed since training, so its splits are others. Name one in data.path.")
+        if self.may_reuse_data and not self._was_trained_on(dataset):
+            raise UserError(
+                "The corpus has changed since training, so its splits are no longer the same. "
+                "Name a corpus in data.path."
+            )
         return dataset
 
+    def _was_trained_on(self, dataset: Dataset) -> bool:
+        return dataset.identity == self.folder.provenance["data"]["identity"]
+
     def splits(self, dataset: Dataset) -> list[str]:
-        """A corpus that is named is scored whole, unless it comes with held-out splits."""
+        """The held-out splits. Another corpus that has none is scored whole, as its "train" split."""
         held_out = [split for split in ("validation", "test") if dataset.shards_of(split)]
         if not held_out and self.is_own_data:
             raise UserError("Nothing was held out when this model was trained. Name a corpus in data.path.")
         return held_out or ["train"]
 
-    def share(self, dataset: Dataset, rank: int, size: int) -> dict[str, Any]:
-        """One worker's sums, by split and source."""
+    def sums_on_rank(self, dataset: Dataset, rank: int, world_size: int) -> SumsBySplit:
+        """Score this rank's part of each split. The sums are returned on the CPU."""
         from raylm.training import evaluation, hardware
         from raylm.training.distributed import ProcessGroup
         from raylm.training.weights import load_model
 
         dataset.fetch()
-        process_group = ProcessGroup(hardware.local_device(self.config.cluster.device), rank, size)
-        model, feed = load_model(self.folder).to(process_group.device), BatchLoader(dataset, self.config)
-        wanted = self.config.train.precision
-        precision = "fp32" if wanted == "auto" else hardware.precision_on(process_group.device, wanted)
-        model = model.double() if precision == "fp64" else model
-        shares = {
-            split: evaluation.evaluate_on_this_rank(
-                model,
-                feed,
-                split,
-                process_group,
-                precision,
-                track=lambda batches: tracked(batches, "Scoring", len(batches)),
-            )
-            for split in self.splits(dataset)
-        }
-        return {
-            split: {name: ProcessGroup().all_reduce_sums(sums) for name, sums in it.items()}
-            for split, it in shares.items()
-        }
+        device = hardware.local_device(self.config.cluster.device)
+        process_group = ProcessGroup(device, rank, world_size)
+        model = load_model(self.folder).to(device)
+        loader = BatchLoader(dataset, self.config)
 
-    def result(self, dataset: Dataset, shares: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        requested_precision = self.config.train.precision
+        precision = "fp32" if requested_precision == "auto" else hardware.precision_on(device, requested_precision)
+        if precision == "fp64":
+            model = model.double()
+
+        sums_by_split = {}
+        for split in self.splits(dataset):
+            by_source = evaluation.evaluate_on_this_rank(
+                model, loader, split, process_group, precision, track=_show_progress
+            )
+            # In a group of one rank, the all-reduce only copies the sums to the CPU in float64.
+            sums_by_split[split] = {source: ProcessGroup().all_reduce_sums(sums) for source, sums in by_source.items()}
+        return sums_by_split
+
+    def result(self, dataset: Dataset, sums_by_rank: Sequence[SumsBySplit]) -> dict[str, Any]:
+        """The first split's metrics at the top level, and those of a further split under its name."""
         from raylm.training import evaluation
         from raylm.training.distributed import add_sums
 
-        model, scored = self.folder.blueprint.build(device="meta"), {}
+        model = self.folder.blueprint.build(device="meta")
+        metrics = {}
         for split in self.splits(dataset):
             totals: dict[str, Any] = {}
-            for share in shares:
-                for source, sums in share[split].items():
+            for rank_sums in sums_by_rank:
+                for source, sums in rank_sums[split].items():
                     add_sums(totals.setdefault(source, {}), sums)
-            scored[split] = evaluation.metrics_from_sums(model, dataset, split, totals)
-        first, *others = scored
-        result = {"split": "all" if first == "train" else first, **scored[first], "counts": dataset.manifest["counts"]}
-        return result | {split: scored[split] for split in others}
+            metrics[split] = evaluation.metrics_from_sums(model, dataset, split, totals)
+
+        first_split, *other_splits = metrics
+        return {
+            "split": "all" if first_split == "train" else first_split,
+            **metrics[first_split],
+            "counts": dataset.manifest["counts"],
+            **{split: metrics[split] for split in other_splits},
+        }
+
+
+def _default_settings(folder: ModelFolder, is_own_data: bool) -> dict[str, Any]:
+    """An evaluation's settings before the user's changes, by dotted key."""
+    blueprint = folder.blueprint
+    training_data = folder.provenance.get("settings", {}).get("data") or {}
+    if is_own_data and not training_data:
+        raise UserError("This model was not trained by raylm, so it has no splits of its own. Add data.path=...")
+
+    data = dict(training_data) if is_own_data else {"validation_fraction": 0}
+    if not blueprint.vocabulary.is_text:
+        field = training_data.get("field", "text")
+        data |= {"tokenizer": "none", "vocab_size": blueprint.vocabulary.size, "field": field}
+    return flatten({"model": blueprint.settings.model_dump(), "data": data}) | {
+        "data.seq_len": blueprint.seq_len,
+        "data.stride": None,
+        "data.cache_dir": None,
+        "train.micro_batch_size": max(1, MICRO_BATCH_TOKENS // blueprint.seq_len),
+        # The default is this process, because Ray takes longer to start than most evaluations take.
+        "cluster.workers": os.environ.get("RAYLM_WORKERS") or 0,
+    }
+
+
+def _show_progress(batches: Sequence[Any]) -> Iterable[Any]:
+    return tracked(batches, "Scoring", len(batches))
