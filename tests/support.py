@@ -180,7 +180,7 @@ class Workshop:
         return recipe.parse([values, changes or {}])
 
     def config(self, family="gpt", changes=None):
-        return recipe.anchored(Config.checked(nest(self.settings(family, changes))))
+        return recipe.with_absolute_paths(Config.checked(nest(self.settings(family, changes))))
 
     def recipe_file(self, family="gpt", changes=None, name="recipe.yaml"):
         Path(name).write_text(self.config(family, changes).to_yaml())
@@ -286,7 +286,7 @@ def prepared(path, mapper=map, **settings):
     from raylm.data.build.prepare import prepare
 
     values = {"path": path, "tokenizer": "byte", "validation_fraction": 0} | settings
-    return prepare(recipe.anchored(Config.checked({"data": values})).data, mapper)
+    return prepare(recipe.with_absolute_paths(Config.checked({"data": values})).data, mapper)
 
 
 def stream(dataset, split="train"):

@@ -40,7 +40,7 @@ class Scoring:
         """`changes` holds the user's settings, by dotted key."""
         is_own_data = not any(key.startswith(("data.path", "data.mixture")) for key in changes)
         values = _default_settings(folder, is_own_data) | changes
-        config = recipe.anchored(Config.checked(nest(values)))
+        config = recipe.with_absolute_paths(Config.checked(nest(values)))
 
         for key in changes:
             if not key.startswith(_SETTABLE_PREFIXES) or key == "data.tokenizer":

@@ -7,6 +7,9 @@ To add a built-in family:
 1. Write its model, a subclass of `Family`, in a new file under `raylm/models/`.
 2. Write its settings, a subclass of `ModelSettings`, in this file.
 3. Add a row to `BUILT_IN_FAMILIES`, near the end of this file.
+
+The tests and docs also expect a small recipe for it, `raylm/recipes/NAME-tiny.yaml`. Exporting it to another library
+is optional, and belongs in `raylm/convert/export.py`.
 """
 
 from collections.abc import Mapping

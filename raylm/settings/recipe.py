@@ -38,7 +38,7 @@ def load(recipe: Recipe = DEFAULT, *overrides: Override) -> Config:
     """Apply the overrides to the recipe, validate the result, and make its paths absolute."""
     values = merged(recipe, parse(overrides))
     config = Config.checked(nest(values))
-    return anchored(config)
+    return with_absolute_paths(config)
 
 
 def name_of(recipe: Recipe) -> str:
@@ -157,7 +157,7 @@ def _without(values: Mapping[str, Any], parent: str) -> dict[str, Any]:
     return {key: value for key, value in values.items() if not _is_within(key, parent)}
 
 
-def anchored(config: Config) -> Config:
+def with_absolute_paths(config: Config) -> Config:
     """Make every path absolute, because workers and later commands run in other working directories."""
     # Leaving out the unset keys lets later code tell what the user chose from what is a default.
     values = config.model_dump(exclude_unset=True)
