@@ -1,5 +1,5 @@
-# An autoscaling AWS cluster for raylm: a CPU head, and spot GPU workers from zero. See docs/clusters.md.
-# Replace YOUR-BUCKET, then run `ray up cluster.yaml` in this folder.
+# An autoscaling AWS cluster for raylm: a CPU head, and spot GPU workers that start when a job needs them.
+# docs/clusters.md explains it. Replace YOUR-BUCKET, then run `ray up cluster.yaml` in this folder.
 cluster_name: raylm
 auth_mode: token
 max_workers: 4
@@ -18,7 +18,8 @@ docker:
   head_image: rayproject/ray:2.61.0-py311-cpu
   container_name: raylm
   run_options:
-    # What a bare `python pipelines/pretrain.py` goes by. With `cuda` it waits for GPUs and never trains on the head.
+    # These are the defaults for a job that gives no settings, such as `python pipelines/pretrain.py`.
+    # With `cuda`, a job waits for GPU workers and never trains on the head.
     - --env RAYLM_STORAGE=s3://YOUR-BUCKET/raylm
     - --env RAYLM_DEVICE=cuda
     - --env 'RAYLM_WORKERS=[1,4]'
@@ -26,7 +27,7 @@ docker:
 head_node_type: head
 available_node_types:
   head:
-    resources: {CPU: 8}  # For tokenizing.
+    resources: {CPU: 8}  # The head's CPUs tokenize the data.
     node_config:
       InstanceType: m6i.2xlarge
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}]
@@ -37,9 +38,10 @@ available_node_types:
     node_config:
       InstanceType: g6.xlarge
       InstanceMarketOptions: {MarketType: spot}
-      # Ray gives only the head this profile by itself, and workers need the bucket too.
+      # By default, Ray gives this profile to the head alone. The workers need it too, to reach the bucket.
       IamInstanceProfile: {Name: ray-autoscaler-v1}
-      # Each worker keeps a copy of the prepared data: two bytes a token, or four above 65,536 ids.
+      # Each worker keeps a copy of the prepared data: two bytes a token, or four if the vocabulary has more
+      # than 65,536 token ids.
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 300, VolumeType: gp3}}]
 
 file_mounts:
@@ -47,11 +49,12 @@ file_mounts:
 rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [.gitignore]
 
-# Left out, Ray's default would install a nightly build.
+# Always set this: Ray's default commands can install a nightly build of Ray.
 setup_commands:
   - pip install --constraint ~/checkout/constraints.txt ~/checkout
 
-# A job runs where the head was started. The dashboard is reached through `ray dashboard cluster.yaml` only.
+# A job runs in the folder where the head was started, hence the `cd`.
+# The dashboard listens on loopback only. Reach it with `ray dashboard cluster.yaml`.
 head_start_ray_commands:
   - ray stop
   - >-

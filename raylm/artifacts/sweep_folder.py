@@ -1,4 +1,12 @@
-"""A sweep folder's record of its trials, from which `trials.csv` and `best.yaml` follow."""
+"""The folder of a sweep, and the ranking of its trials.
+
+    sweep.json    the sweep's identity and the state of every trial; a resumed sweep goes on from this file
+    trials.csv    a row for each trial, the best first
+    best.yaml     a copy of the best trial's recipe
+    trial-000/    an ordinary run folder for each trial
+
+trials.csv and best.yaml are derived from sweep.json whenever it is saved.
+"""
 
 from __future__ import annotations
 
@@ -15,117 +23,163 @@ if TYPE_CHECKING:
 
 VERSION = 1
 RECORD = "sweep.json"
+TRIALS_TABLE = "trials.csv"
+BEST_RECIPE = "best.yaml"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # A spreadsheet may run a cell that begins with one of these.
+
+# "stopped" means stopped early by ASHA, and "invalid" that the point's values do not go together. A trial that the
+# user or the time budget interrupted stays "unfinished".
 Status = Literal["unfinished", "completed", "stopped", "diverged", "failed", "invalid"]
 
 
 @dataclass
 class Trial:
-    name: str  # Of its run folder.
-    point: int
-    values: dict[str, Any]
-    seed: int | None = None
+    """One training run of a sweep. The names of these fields are keys in sweep.json."""
+
+    name: str  # Also the name of its run folder.
+    point: int  # The number of its point. Trials that differ only in their seed have the same.
+    values: dict[str, Any]  # The values of the searched settings.
+    seed: int | None = None  # Set only if the sweep has several seeds for each point.
     status: Status = "unfinished"
-    score: float | None = None  # The metric: in the end on the whole validation split.
+    score: float | None = None  # The metric's latest value. For a completed trial, on the whole validation split.
     steps: int = 0
     parameters: int | None = None
     flops: float | None = None
-    reason: str = ""
-    judged: list[tuple[float, float]] = field(default_factory=list)  # The share done and the score, at evaluations.
+    reason: str = ""  # Why it diverged, failed or is invalid.
+    # The evaluations that ASHA has seen, each as (fraction of the trial done, score).
+    judged: list[tuple[float, float]] = field(default_factory=list)
 
 
 @dataclass
 class SweepFolder:
+    """The content of sweep.json. Changes reach the folder only through `save`."""
+
     place: Place
     identity: dict[str, Any]
     metric: str
-    sign: int  # What makes the metric a loss.
+    sign: int  # +1 to minimise the metric, -1 to maximise it.
     trials: list[Trial] = field(default_factory=list)
 
     @classmethod
     def at(cls, place: Place) -> SweepFolder | None:
+        """Load the sweep in a folder, or return None if the folder holds none."""
         if not (place / RECORD).exists():
             return None
         record = (place / RECORD).read_json()
         check_version("sweep folder", place, record["version"], VERSION)
-        return cls(
-            place, record["identity"], record["metric"], record["sign"], [Trial(**it) for it in record["trials"]]
-        )
+        trials = [Trial(**fields) for fields in record["trials"]]
+        return cls(place, identity=record["identity"], metric=record["metric"], sign=record["sign"], trials=trials)
 
     @classmethod
     def open(cls, place: Place, identity: dict[str, Any], metric: str, sign: int) -> SweepFolder:
-        """The sweep in this folder, or a new one."""
-        if not (ledger := cls.at(place)):
-            if strangers := [child.name for child in place.children() if not child.name.startswith(".")]:
-                raise UserError(f"run.dir: {place} holds {strangers[0]} and is no sweep. Choose a new folder.")
-            return cls(place, identity, metric, sign)
-        if changed := differences(ledger.identity, identity):
-            raise UserError(f"{place} holds another sweep: {'; '.join(changed)}. Choose another run.dir.")
-        return ledger
+        """Load the sweep in a folder, or begin a new one there. Raise a `UserError` if it holds anything else."""
+        existing = cls.at(place)
+        if existing is None:
+            visible_names = [child.name for child in place.children() if not child.name.startswith(".")]
+            if visible_names:
+                raise UserError(f"run.dir: {place} holds {visible_names[0]} and is no sweep. Choose a new folder.")
+            return cls(place, identity=identity, metric=metric, sign=sign)
+
+        changes = differences(existing.identity, identity)
+        if changes:
+            raise UserError(f"{place} holds another sweep: {'; '.join(changes)}. Choose another run.dir.")
+        return existing
 
     def run(self, trial: Trial) -> Run:
         return Run(self.place / trial.name)
 
     def points(self) -> dict[int, list[Trial]]:
+        """Return the trials, grouped by the number of their point."""
         points: dict[int, list[Trial]] = {}
         for trial in self.trials:
             points.setdefault(trial.point, []).append(trial)
         return points
 
     def scores(self, point: int) -> list[float]:
-        """Those of all of a point's seeds, if all have completed."""
+        """Return the final score of each of a point's trials, or an empty list unless they have all completed."""
         trials = [trial for trial in self.trials if trial.point == point]
         scores = [trial.score for trial in trials if trial.status == "completed" and trial.score is not None]
         return scores if len(scores) == len(trials) else []
 
     def ranked(self) -> list[Trial]:
-        """Completed points by their mean, then the others by how far they came."""
-        means = {point: statistics.mean(scores) for point in self.points() if (scores := self.scores(point))}
+        """Return the trials, the best first.
 
-        def rank(trial: Trial) -> tuple[float, ...]:
-            own = self.sign * (trial.score or 0)
-            return (
-                (0, self.sign * means[trial.point], trial.point, own)
-                if trial.point in means
-                else (1, -trial.steps, own)
-            )
+        Points whose trials have all completed come first, in the order of their mean scores. The other trials follow,
+        in the order of how many steps they trained.
+        """
+        mean_losses = {}
+        for point in self.points():
+            scores = self.scores(point)
+            if scores:
+                mean_losses[point] = self.sign * statistics.mean(scores)
 
-        return sorted(self.trials, key=rank)
+        def loss(trial: Trial) -> float:
+            return self.sign * (trial.score or 0)
+
+        complete = [trial for trial in self.trials if trial.point in mean_losses]
+        complete.sort(key=lambda trial: (mean_losses[trial.point], trial.point, loss(trial)))
+        others = [trial for trial in self.trials if trial.point not in mean_losses]
+        others.sort(key=lambda trial: (-trial.steps, loss(trial)))
+        return complete + others
 
     def best(self) -> Trial | None:
         return next((trial for trial in self.ranked() if trial.status == "completed"), None)
 
     def rows(self) -> list[dict[str, Any]]:
-        has_seeds = len(self.trials) > len(self.points())
+        """Return the rows of trials.csv, the best first."""
+        has_several_seeds = len(self.trials) > len(self.points())
         rows = []
         for trial in self.ranked():
             row = {"trial": trial.name, "status": trial.status, **trial.values, self.metric: trial.score}
-            if has_seeds:
+            if has_several_seeds:
                 scores = self.scores(trial.point)
                 row["train.seed"] = trial.seed
                 row[f"{self.metric}/mean"] = statistics.mean(scores) if scores else None
                 row[f"{self.metric}/std"] = statistics.stdev(scores) if len(scores) > 1 else None
-            rows.append(row | {key: getattr(trial, key) for key in ("steps", "parameters", "flops", "reason")})
+            row.update(steps=trial.steps, parameters=trial.parameters, flops=trial.flops, reason=trial.reason)
+            rows.append(row)
         return rows
 
     def frame(self) -> pd.DataFrame:
+        """Return the rows as the data frame that `raylm.sweep` gives its caller."""
         import pandas as pd
 
         frame = pd.DataFrame(self.rows())
-        frame = frame.astype({"parameters": "Int64"}) if self.trials else frame
-        frame.attrs |= {"path": str(self.place), "best": str(self.place / "best.yaml")}
+        if self.trials:
+            frame = frame.astype({"parameters": "Int64"})  # Otherwise one missing count turns them all into floats.
+        frame.attrs["path"] = str(self.place)
+        frame.attrs["best"] = str(self.place / BEST_RECIPE)
         return frame
 
     def save(self) -> None:
-        record = {"format": "raylm sweep", "version": VERSION, "identity": self.identity, "metric": self.metric}
-        (self.place / RECORD).write_json(record | {"sign": self.sign, "trials": [asdict(it) for it in self.trials]})
+        record = {
+            "format": "raylm sweep",
+            "version": VERSION,
+            "identity": self.identity,
+            "metric": self.metric,
+            "sign": self.sign,
+            "trials": [asdict(trial) for trial in self.trials],
+        }
+        (self.place / RECORD).write_json(record)
+
         if self.trials:
-            frame = self.frame()
-            texts = {name: frame[name].map(_inert) for name in frame if frame[name].dtype.kind == "O"}
-            (self.place / "trials.csv").write(frame.assign(**texts).to_csv(index=False).encode())
-        if best := self.best():
-            (self.place / "best.yaml").write(self.run(best).config_file.read())
+            (self.place / TRIALS_TABLE).write(self._to_csv().encode())
+
+        best = self.best()
+        if best:
+            (self.place / BEST_RECIPE).write(self.run(best).config_file.read())
+
+    def _to_csv(self) -> str:
+        frame = self.frame()
+        for column in frame.columns:
+            may_hold_text = frame[column].dtype.kind == "O"
+            if may_hold_text:
+                frame[column] = frame[column].map(_escape_formula)
+        return frame.to_csv(index=False)
 
 
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+def _escape_formula(cell: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would take for a formula."""
+    if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS):
+        return f"'{cell}"
+    return cell
