@@ -1,36 +1,41 @@
-"""Which workers a cluster gives a run, when it is started again, and the shipped cluster.yaml."""
+"""The parts of raylm.cluster that need no running cluster, and the shipped cluster.yaml."""
 
+import logging
 import re
+import subprocess
+import sys
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import yaml
 
-from raylm.cluster import supervisor
+from raylm.cluster import logs, supervisor
 from raylm.cluster.internals import NodeType
 from raylm.cluster.resources import WorkerResources
 from raylm.errors import RaylmError, UserError
 from raylm.settings.config import ClusterSettings
 from tests.support import ROOT
 
-HEAD, GPU_NODE = NodeType({"CPU": 8}, 1), NodeType({"CPU": 16, "GPU": 4}, 1)
+HEAD = NodeType({"CPU": 8}, max_count=1)
+GPU_NODE = NodeType({"CPU": 16, "GPU": 4}, max_count=1)
 
 
-def crew(present, possible=(), private=False, **settings):
-    found = WorkerResources.for_nodes(
-        ClusterSettings(**{"device": "auto"} | settings), private, present, list(possible)
-    )
-    return found.least, found.most, found.resources, found.capacity
+def fit(present, possible=(), is_private=False, device="auto", **settings):
+    """Return the least and the most workers, the resources of each, and how many the cluster could hold."""
+    settings = ClusterSettings(device=device, **settings)
+    found = WorkerResources.for_nodes(settings, present=present, possible=list(possible), is_private=is_private)
+    return found.min_workers, found.max_workers, found.per_worker, found.capacity
 
 
 def test_workers_and_their_resources():
-    assert crew([HEAD]) == (1, 1, {"CPU": 8}, 1)
-    assert crew([HEAD], workers=3) == (3, 3, {"CPU": 2}, 4)
-    assert crew([NodeType({"CPU": 2}, 1)], private=True, workers=3) == (3, 3, {"CPU": 0.66}, 3)
-    assert crew([HEAD, GPU_NODE, GPU_NODE]) == (8, 8, {"CPU": 1, "GPU": 1}, 8)
-    assert crew([HEAD], [HEAD, GPU_NODE._replace(most=3)]) == (4, 4, {"CPU": 1, "GPU": 1}, 12)
-    assert crew([GPU_NODE], workers=0, gpus_per_worker=0.3) == (1, 1, {"CPU": 1, "GPU": 0.3}, 12)
+    assert fit([HEAD]) == (1, 1, {"CPU": 8}, 1)
+    assert fit([HEAD], workers=3) == (3, 3, {"CPU": 2}, 4)
+    assert fit([NodeType({"CPU": 2}, 1)], is_private=True, workers=3) == (3, 3, {"CPU": 0.66}, 3)
+    assert fit([HEAD, GPU_NODE, GPU_NODE]) == (8, 8, {"CPU": 1, "GPU": 1}, 8)
+    assert fit([HEAD], possible=[HEAD, GPU_NODE._replace(max_count=3)]) == (4, 4, {"CPU": 1, "GPU": 1}, 12)
+    assert fit([GPU_NODE], workers=0, gpus_per_worker=0.3) == (1, 1, {"CPU": 1, "GPU": 0.3}, 12)
 
 
 @pytest.mark.parametrize(
@@ -42,29 +47,74 @@ def test_workers_and_their_resources():
         ([HEAD, GPU_NODE], {"workers": 2, "gpus_per_worker": 0.5}, "cannot share a GPU"),
     ],
 )
-def test_what_can_never_be_met_is_refused(possible, settings, expected):
+def test_what_can_never_be_met_is_rejected(possible, settings, expected):
     with pytest.raises(UserError, match=expected):
-        crew([HEAD], possible, **settings)
+        fit([HEAD], possible, **settings)
 
 
-@pytest.mark.parametrize(("saves", "attempts"), [([True] * 9, 10), ([True, False, False, False, False], 4)])
-def test_only_failures_without_progress_use_up_the_retries(workshop, monkeypatch, saves, attempts):
-    made = []
+def supervise_attempts(job, monkeypatch, results):
+    """Run the supervisor on attempts that end with these results. Each attempt removes its result from the list."""
+    attempt = SimpleNamespace(run=lambda: results.pop(0))
+    monkeypatch.setattr(supervisor, "_Attempt", lambda *arguments, **options: attempt)
+    resources = WorkerResources(min_workers=1, max_workers=1, per_worker={}, threads=1, is_private=True, capacity=1)
+    return supervisor.supervise(job, lambda event: None, threading.Event(), resources)
 
-    def attempt(*_):
-        made.append(None)
-        is_last = len(made) > len(saves)
-        outcome = {"finished": is_last or None, "has_saved": is_last or saves[len(made) - 1], "cause": "it died"}
-        return SimpleNamespace(watch=lambda: None, failure=None, asked_to_stop=False, **outcome)
 
-    monkeypatch.setattr(supervisor, "_Attempt", attempt)
-    arguments = workshop.job(), lambda event: None, threading.Event(), WorkerResources(1, 1, {}, 1, True, 1)
-    if all(saves):
-        assert supervisor.supervise(*arguments)
-    else:
-        with pytest.raises(RaylmError, match="died 4 times"):
-            supervisor.supervise(*arguments)
-    assert len(made) == attempts
+def test_failures_that_follow_a_new_checkpoint_use_up_no_retries(workshop, monkeypatch):
+    died_after_saving = supervisor.AttemptResult(saved_checkpoint=True)
+    results = [died_after_saving] * 9 + [supervisor.AttemptResult(finished=True, ended_in_order=True)]
+    assert supervise_attempts(workshop.job(), monkeypatch, results)
+    assert results == []
+
+
+def test_failures_without_progress_use_up_the_retries(workshop, monkeypatch):
+    died = supervisor.AttemptResult(cause="it died")
+    results = [supervisor.AttemptResult(saved_checkpoint=True), died, died, died, died]
+    with pytest.raises(RaylmError, match=r"died 4 times.*it died"):
+        supervise_attempts(workshop.job(), monkeypatch, results)
+    assert len(results) == 1
+
+
+def test_rays_log_records_go_to_the_file_alone_and_only_inside_the_block(capfd):
+    names = ["ray", "ray.tune.tune", "ray.data._internal.execution"]
+    handlers_before = list(logging.getLogger("ray.data").handlers)
+    with logs.logging_to(Path("ray.log")):
+        for name in names:
+            logging.getLogger(name).warning("chatter")
+        logging.getLogger("another.library").warning("not from Ray")
+
+    lines = Path("ray.log").read_text().splitlines()
+    assert [line.partition("WARNING ")[2] for line in lines] == [f"{name}: chatter" for name in names]
+    assert "chatter" not in capfd.readouterr().err
+    assert logging.getLogger("ray.data").handlers == handlers_before
+
+
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [("raylm.cluster.supervisor", {"torch"}), ("raylm.cluster.mailbox, raylm.training.events", {"torch", "pandas"})],
+)
+def test_the_driver_and_the_mailbox_import_nothing_needless(module, unwanted):
+    command = [sys.executable, "-c", f"import sys, {module}; print(*sys.modules)"]
+    imported = subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
+    assert unwanted.isdisjoint(imported)
+
+
+def test_without_workers_no_command_imports_ray(workshop):
+    recipe = workshop.recipe_file(changes={"train.steps": 2, "data.cache_dir": "cache"})
+    run = str(Path("out").absolute())
+    Path("commands.py").write_text(f"""
+import sys
+from raylm.cli import main
+
+for words in (["prepare", {recipe!r}], ["pretrain", {recipe!r}, "run.dir=out"], ["evaluate", {run!r}]):
+    try:
+        main([*words, "cluster.workers=0"])
+    except SystemExit as exit:
+        assert not exit.code, words
+    assert "ray" not in sys.modules, words
+""")
+    subprocess.run([sys.executable, "commands.py"], check=True)
+    assert Path("out/final/model.safetensors").exists()
 
 
 def test_cluster_yaml_is_valid_pinned_closed_and_trains_on_gpus(monkeypatch):
@@ -74,11 +124,16 @@ def test_cluster_yaml_is_valid_pinned_closed_and_trains_on_gpus(monkeypatch):
     monkeypatch.chdir(ROOT)
     config = prepare_config(yaml.safe_load((ROOT / "cluster.yaml").read_text()))
     validate_config(config)
-    assert all(f":{ray.__version__}-" in config["docker"][image] for image in ("image", "head_image"))
-    assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1] and config["auth_mode"] == "token"
+    for image in ("image", "head_image"):
+        assert f":{ray.__version__}-" in config["docker"][image]
+    assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
+    assert config["auth_mode"] == "token"
+
+    node_types = config["available_node_types"]
+    assert node_types["gpu"]["min_workers"] == 0
+    head = NodeType(node_types["head"]["resources"], max_count=1)
+    gpu = NodeType(node_types["gpu"]["resources"], max_count=node_types["gpu"]["max_workers"])
     for name, value in re.findall(r"(RAYLM_\w+)=([^'\s]+)", " ".join(config["docker"]["run_options"])):
         monkeypatch.setenv(name, value)
-    head, gpu = (NodeType(it["resources"], it["max_workers"] or 1) for it in config["available_node_types"].values())
-    assert config["available_node_types"]["gpu"]["min_workers"] == 0
-    found = WorkerResources.for_nodes(ClusterSettings(), False, [head], [head, gpu])
-    assert (found.on_gpus, found.least, found.most, found.capacity) == (True, 1, 4, 4)
+    found = WorkerResources.for_nodes(ClusterSettings(), present=[head], possible=[head, gpu], is_private=False)
+    assert (found.on_gpus, found.min_workers, found.max_workers, found.capacity) == (True, 1, 4, 4)

@@ -1,7 +1,9 @@
-"""Spaces and the ledger without Ray; then whole sweeps on it."""
+"""Sweeps: first their parts, then whole sweeps with a stand-in for Ray Tune, and last whole sweeps on Ray."""
 
 import csv
+import itertools
 import json
+import pickle
 import signal
 from pathlib import Path
 
@@ -10,36 +12,44 @@ import yaml
 
 import raylm
 from raylm.artifacts.sweep_folder import SweepFolder, Trial
-from raylm.cluster.session import train_here
-from raylm.drivers.sweep import points
+from raylm.cluster import tuning
+from raylm.cluster.resources import WorkerResources
+from raylm.cluster.session import Cluster, train_here
+from raylm.drivers.sweep.datasets import Datasets
+from raylm.drivers.sweep.points import PendingPoint
+from raylm.drivers.sweep.search import SweepSearch
 from raylm.drivers.sweep.trial import PointRunner
-from raylm.errors import UserError
+from raylm.errors import RaylmError, UserError
 from raylm.settings import space
 from raylm.storage import Place
 from tests.clusters import Command, Gates, raylm_command
-from tests.support import FAMILIES, wait_until
+from tests.support import FAMILIES, column, wait_until
 
 
-def space_file(workshop, search, family="gpt", changes=None, **rest):
-    Path("space.yaml").write_text(
-        yaml.safe_dump({"recipe": workshop.recipe_file(family, changes), "search": search} | rest)
-    )
+def space_file(workshop, search, family="gpt", changes=None, **other_sections):
+    content = {"recipe": workshop.recipe_file(family, changes), "search": search, **other_sections}
+    Path("space.yaml").write_text(yaml.safe_dump(content))
     return "space.yaml"
 
 
-def trials(folder="out"):
-    with open(f"{folder}/trials.csv", newline="") as file:
+def read_trials_csv():
+    with open("out/trials.csv", newline="") as file:
         return list(csv.DictReader(file))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_built_in_space_has_only_possible_points_at_both_sizes(family):
-    tiny, full = space.load(family), space.load(family, f"recipe={'gpt-124m' if family == 'gpt' else f'{family}-full'}")
+    full_recipe = "gpt-124m" if family == "gpt" else f"{family}-full"
+    tiny = space.load(family)
+    full = space.load(family, f"recipe={full_recipe}")
     for loaded in (tiny, full):
-        assert all(loaded.config(loaded.point(number)).model.family == family for number in range(loaded.size))
-    assert tiny.base.cluster.workers == 0 and full.base.cluster.workers == "auto"
+        for number in range(loaded.size):
+            assert loaded.config(loaded.point(number)).model.family == family
+    assert tiny.base.cluster.workers == 0
+    assert full.base.cluster.workers == "auto"
     if family == "srcn":
-        assert (tiny.search["model.columns"].grid, full.search["model.columns"].grid) == ([4, 8], [80, 160])
+        assert tiny.search["model.columns"].grid == [4, 8]
+        assert full.search["model.columns"].grid == [80, 160]
 
 
 @pytest.mark.parametrize(
@@ -58,9 +68,11 @@ def test_each_built_in_space_has_only_possible_points_at_both_sizes(family):
         ({}, "searches nothing"),
     ],
 )
-def test_a_bad_space_is_refused_before_ray_starts(workshop, cli, search, expected):
+def test_a_bad_space_is_rejected_before_ray_starts(workshop, cli, search, expected):
     result = cli("sweep", space_file(workshop, search))
-    assert result.status == 2 and expected in result.err and "Starting Ray" not in result.err
+    assert result.status == 2
+    assert expected in result.err
+    assert "Starting Ray" not in result.err
 
 
 def test_points_and_overrides(workshop):
@@ -68,82 +80,216 @@ def test_points_and_overrides(workshop):
         "model": {"layers": [1, 2, 3]},
         "optim.lr": {"loguniform": ["1e-4", "1e-1"]},
         "optim.name": ["sgd", "muon"],
+        "train.steps": {"integer": [1, 2]},
     }
-    file = space_file(workshop, search | {"train.steps": {"integer": [1, 2]}})
+    file = space_file(workshop, search)
     loaded = space.load(file, "sweep.trials=60")
     points = [loaded.point(number) for number in range(60)]
-    assert len({(it["model.layers"], it["optim.name"]) for it in points[:6]}) == 6
-    assert 12 < sum(it["optim.lr"] < 1e-3 for it in points) < 28 and {it["train.steps"] for it in points} == {1, 2}
-    assert points[7] == space.load(file).point(7) != space.load(file, "sweep.seed=1").point(7)
+    assert len({(point["model.layers"], point["optim.name"]) for point in points[:6]}) == 6
+    assert 12 < len([point for point in points if point["optim.lr"] < 1e-3]) < 28
+    assert {point["train.steps"] for point in points} == {1, 2}
+    assert points[7] == space.load(file).point(7)
+    assert points[7] != space.load(file, "sweep.seed=1").point(7)
+
     changed = space.load(file, "optim.lr=0.5", "train.steps=3", "search.model.layers=[4, 5]")
     assert (changed.size, changed.base.optim.lr, changed.search["model.layers"].grid) == (4, 0.5, [4, 5])
 
 
 def test_a_search_over_tokenizers_ranks_by_bits_per_byte(workshop):
     def metric(family):
-        loaded, datasets = (
-            space.load(space_file(workshop, {"data.tokenizer": ["char", "bpe"]}, family)),
-            points.Datasets(),
-        )
-        datasets.prepare_for(loaded, map)
+        loaded = space.load(space_file(workshop, {"data.tokenizer": ["char", "bpe"]}, family))
+        datasets = Datasets()
+        datasets.prepare_all(loaded, map)
         assert len(datasets.prepared) == 2
-        return datasets.fair_space(loaded).metric
+        return datasets.with_comparable_metric(loaded).metric
 
     assert metric("gpt") == "val/bits_per_byte"
     with pytest.raises(UserError, match="cannot compare"):
         metric("denoiser")
 
 
-def test_optuna_learns_from_the_ledger(workshop):
+def test_optuna_learns_from_the_sweep_folder(workshop):
     from raylm.drivers.sweep.optuna_search import suggest
 
     search = {"optim.momentum": {"uniform": [0, 0.99]}, "optim.betas": {"choice": [[0.9, 0.95], [0.8, 0.9]]}}
-    loaded, ledger = space.load(space_file(workshop, search)), SweepFolder(Place.of("out"), {}, "val/accuracy", -1)
+    loaded = space.load(space_file(workshop, search))
+    folder = SweepFolder(Place.of("out"), identity={}, metric="val/accuracy", sign=-1)
     for number in range(30):
-        point = suggest(loaded, ledger, number)
-        ledger.trials.append(Trial("", number, point, status="completed", score=-abs(point["optim.momentum"] - 0.8)))
-    assert sum(abs(trial.score) < 0.15 for trial in ledger.trials[15:]) > 9
+        values = suggest(loaded, folder, number)
+        score = -abs(values["optim.momentum"] - 0.8)
+        folder.trials.append(Trial("", number, values, status="completed", score=score))
+    near_the_optimum = [trial for trial in folder.trials[15:] if abs(trial.score) < 0.15]
+    assert len(near_the_optimum) > 9
 
 
 def test_points_rank_by_their_mean_and_text_stays_text_in_the_table():
-    scores = {0: [1.0, 5.0], 1: [2.0, 3.0], 2: [0.5, None]}
-    ledger = SweepFolder(Place.of("out"), {}, "val/loss", 1)
-    for point, seeds in scores.items():
-        for seed, score in enumerate(seeds):
+    scores_by_point = {0: [1.0, 5.0], 1: [2.0, 3.0], 2: [0.5, None]}
+    folder = SweepFolder(Place.of("out"), identity={}, metric="val/loss", sign=1)
+    for point, scores in scores_by_point.items():
+        for seed, score in enumerate(scores):
             trial = Trial(f"{point}-{seed}", point, {"train.sample_prompt": '=1+1,"\n'}, seed, score=score)
             trial.status = "completed" if score else "diverged"
-            ledger.trials.append(trial)
-            ledger.run(trial).config_file.write(trial.name.encode())
-    ledger.save()
-    best = trials()[0]
-    assert (best["trial"], best["val/loss/mean"], float(best["val/loss/std"])) == (
-        "1-0",
-        "2.5",
-        pytest.approx(0.5**0.5),
-    )
-    assert best["train.sample_prompt"] == "'=1+1,\"\n" and Path("out/best.yaml").read_text() == "1-0"
-    assert SweepFolder.at(Place.of("out")) == ledger
+            folder.trials.append(trial)
+            folder.run(trial).config_file.write(trial.name.encode())
+    folder.save()
+
+    best = read_trials_csv()[0]
+    assert best["trial"] == "1-0"
+    assert best["val/loss/mean"] == "2.5"
+    assert float(best["val/loss/std"]) == pytest.approx(0.5**0.5)
+    assert best["train.sample_prompt"] == "'=1+1,\"\n"
+    assert Path("out/best.yaml").read_text() == "1-0"
+    assert SweepFolder.at(Place.of("out")) == folder
 
 
-@pytest.mark.parametrize(("rate", "status"), [(0.01, "completed"), (1e30, "diverged")])
-def test_a_trial_that_ended_unheard_is_not_trained_again(workshop, rate, status):
-    job = workshop.job(changes={"optim.lr": rate})
+@pytest.mark.parametrize(("lr", "status"), [(0.01, "completed"), (1e30, "diverged")])
+def test_a_trial_whose_end_was_not_recorded_is_not_trained_again(workshop, lr, status):
+    job = workshop.job(changes={"optim.lr": lr})
 
-    def last_news(train):
-        runner = PointRunner([job], "val/loss", False, train)
+    def final_result(train):
+        runner = PointRunner([job], metric="val/loss", train=train, may_stop_early=False)
         runner.thread.join()
-        return runner.next_news()
+        return runner.next_result()
 
-    first, again = last_news(train_here), last_news(train=None)
-    assert first["status"] == status and again.items() <= first.items() and again["status"] == status
+    first = final_result(train_here)
+    again = final_result(train=None)
+    assert first["status"] == again["status"] == status
+    assert again.items() <= first.items()
+
+
+def search_for(folder):
+    """Return a search that has handed out each unfinished point, with the point's number as its id."""
+    points = {number: trials for number, trials in folder.points().items() if trials[0].status == "unfinished"}
+    search = SweepSearch(
+        (PendingPoint(trials, jobs=[]) for trials in points.values()),
+        folder,
+        space.SweepSettings(early_stopping=True),
+        train=train_here,
+        on_trial_end=lambda trial: None,
+        should_stop=lambda: False,
+    )
+    for number in points:
+        search.next_point(number)
+    return search
+
+
+@pytest.mark.parametrize(("sign", "better", "worse"), [(1, 1.0, 3.0), (-1, 3.0, 1.0)])
+def test_asha_remembers_ended_trials_and_forgets_interrupted_ones(sign, better, worse):
+    trials = [
+        Trial("ended", 0, {}, status="completed", score=2.0, judged=[(0.1, 2.0)]),
+        Trial("interrupted", 1, {}, judged=[(0.1, -100.0 * sign)]),  # This score would stop every other trial.
+        Trial("worse", 2, {}, seed=0),
+        Trial("worse-with-another-seed", 2, {}, seed=1),
+        Trial("better", 3, {}),
+    ]
+    search = search_for(SweepFolder(Place.of("out"), identity={}, metric="metric", sign=sign, trials=trials))
+    assert not search.on_result(2, {"trial": "worse", "fraction_done": 0.1, "score": worse})
+    assert search.on_result(3, {"trial": "better", "fraction_done": 0.1, "score": better})
+    assert [trial.status for trial in trials] == ["completed", "unfinished", "stopped", "stopped", "unfinished"]
+    assert trials[1].judged == []
+
+
+@pytest.mark.parametrize(("is_stopping", "status"), [(False, "failed"), (True, "unfinished")])
+def test_a_crash_fails_a_trial_unless_the_sweep_is_stopping(is_stopping, status):
+    trial = Trial("trial", 0, {})
+    search = search_for(SweepFolder(Place.of("out"), identity={}, metric="val/loss", sign=1, trials=[trial]))
+    search.should_stop = lambda: is_stopping
+    search.on_crash(0)
+    assert trial.status == status
+
+
+def tune_in_this_process(search, cluster, *, concurrency, scratch):
+    """Make the calls that `tuning.tune` makes, for one point at a time."""
+    for point_id in itertools.count():
+        start_point = search.next_point(point_id)
+        if start_point is None:
+            return
+        point = pickle.loads(pickle.dumps(start_point))()
+        while not search.should_stop():
+            result = point.next_result()
+            if result.get("done") or not search.on_result(point_id, result):
+                break
+        point.close()
+
+
+@pytest.fixture
+def without_ray(monkeypatch):
+    """Lets `raylm.sweep` run its trials in this process."""
+    resources = WorkerResources(min_workers=1, max_workers=1, per_worker={}, threads=1, is_private=True, capacity=1)
+    monkeypatch.setattr(Cluster, "connect", lambda self, log_to=None: None)
+    monkeypatch.setattr(Cluster, "worker_resources", resources)
+    monkeypatch.setattr(tuning, "tune", tune_in_this_process)
+
+
+def grid_in_order(workshop, key, values):
+    """Return a search whose grid is tried in the order of `values`. Grids are shuffled, so this undoes the shuffle."""
+    shuffled = space.load(space_file(workshop, {key: values}))
+    tried = [shuffled.point(number)[key] for number in range(len(values))]
+    return {key: [values[tried.index(value)] for value in values]}
+
+
+def test_asha_stops_a_trial_for_lagging_behind_one_of_an_earlier_start(workshop, without_ray):
+    search = grid_in_order(workshop, "optim.lr", [0.003, 1e-6, 0.01])
+    file = space_file(workshop, search, sweep={"early_stopping": True})
+    assert list(raylm.sweep(file, "run.dir=out", "sweep.trials=1")["status"]) == ["completed"]
+
+    frame = raylm.sweep(file, "run.dir=out")
+    assert list(frame["optim.lr"]) == [0.01, 0.003, 1e-6]
+    assert list(frame["status"]) == ["completed", "completed", "stopped"]
+    assert list(frame["steps"]) == [12, 12, 4]  # The first evaluation is at step 4.
+
+
+def test_a_time_budget_interrupts_a_trial_and_the_next_start_resumes_it(workshop, without_ray, monkeypatch, capsys):
+    gates = Gates(6)
+
+    def tune_and_release_when_time_is_up(search, cluster, **options):
+        point = search.next_point(0)()
+        wait_until(lambda: list(gates.folder.glob("held-6-*")))
+        wait_until(search.should_stop)
+        point.stop.set()
+        gates.open(6)
+        point.close()
+        assert search.next_point(1) is None
+
+    file = space_file(workshop, {"optim.lr": [0.01, 0.003]}, changes=gates.settings)
+    with monkeypatch.context() as patch:
+        patch.setattr(tuning, "tune", tune_and_release_when_time_is_up)
+        with pytest.raises(RaylmError, match="Allow more time"):
+            raylm.sweep(file, "run.dir=out", "sweep.time=1s")
+    assert "The budget of 1s is spent" in capsys.readouterr().err
+    assert [row["status"] for row in read_trials_csv()] == ["unfinished"]
+    run = raylm.Run(Place.of("out/trial-000"))
+    assert run.checkpoints.all()[-1].step == 7
+
+    frame = raylm.sweep(file, "run.dir=out", "sweep.time=1h")
+    assert list(frame["status"]) == ["completed"] * 2
+    assert "is spent" not in capsys.readouterr().err
+    assert column(run, "step") == list(range(1, 13))
+
+
+def test_an_optuna_sweep_tries_the_same_points_with_and_without_a_resume(workshop, without_ray):
+    search = {"optim.lr": {"log_uniform": [1e-5, 1e-2]}, "model.layers": {"choice": [1, 2]}}
+    file = space_file(workshop, search, changes={"train.steps": 3}, sweep={"method": "optuna", "trials": 7})
+    unbroken = raylm.sweep(file, "run.dir=unbroken")
+    assert list(unbroken["status"]) == ["completed"] * 7  # The last two points come from Optuna's model.
+    assert unbroken["val/loss"].is_monotonic_increasing
+    assert unbroken["optim.lr"].nunique() == 7
+    assert unbroken["optim.lr"].between(1e-5, 1e-2).all()
+    assert yaml.safe_load(Path("unbroken/best.yaml").read_text())["optim"]["lr"] == unbroken["optim.lr"][0]
+
+    raylm.sweep(file, "run.dir=out", "sweep.trials=6")
+    assert raylm.sweep(file, "run.dir=out").equals(unbroken)
 
 
 @pytest.mark.ray
 def test_early_stopping_with_two_worker_trials_frees_all_cpus(workshop):
-    """User report 10, on a cluster of four CPUs that the caller started."""
-    changes = {"train.steps": 60, "train.eval_every": 6, "cluster.workers": 2, "train.micro_batch_size": None}
-    rates = [0.01, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8]
-    file = space_file(workshop, {"optim.lr": rates}, changes=changes, sweep={"early_stopping": True})
+    """The caller has started a cluster of four CPUs, so the third trial needs the CPUs of an earlier one.
+
+    Each trial is worse than the one before, so at least one is stopped, whichever of the first two starts first.
+    """
+    changes = {"train.steps": 30, "train.eval_every": 3, "cluster.workers": 2, "train.micro_batch_size": None}
+    search = grid_in_order(workshop, "optim.lr", [0.01, 1e-4, 1e-6])
+    file = space_file(workshop, search, changes=changes, sweep={"early_stopping": True})
     Path("driver.py").write_text(f"""
 import time, pytest, ray, raylm
 ray.init("local", num_cpus=4, include_dashboard=False, log_to_driver=False)
@@ -156,15 +302,18 @@ while ray.available_resources().get("CPU") != 4:
     assert time.monotonic() < deadline, ray.available_resources()
     time.sleep(0.1)
 """)
-    assert "2 at a time" in Command("python", "driver.py").ends_with(0)
-    statuses = [row["status"] for row in trials()]
-    assert len(statuses) == 6 and set(statuses) == {"completed", "stopped"}
-    assert json.loads(Path("out", trials()[0]["trial"], "report.json").read_text())["workers"] == 2
+    with Command("python", "driver.py", RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0") as command:
+        assert "2 at a time" in command.ends_with(0)
+
+    rows = read_trials_csv()
+    assert len(rows) == 3
+    assert {row["status"] for row in rows} == {"completed", "stopped"}
+    assert json.loads(Path("out", rows[0]["trial"], "report.json").read_text())["workers"] == 2
 
 
 @pytest.mark.ray
 def test_a_killed_sweep_goes_on_and_failing_trials_are_recorded(workshop, cli):
-    """User report 11: nothing is prepared when it starts."""
+    """The sweep begins with an empty cache, so it has to prepare its data first."""
     gates = Gates(15)
     changes = gates.settings | {"data.cache_dir": "cache", "train.checkpoint_every": 5, "wandb.project": "tests"}
     search = {"train.steps": [4, 20], "optim.lr": [0.01, 1e30], "model.heads": [4, 5]}
@@ -174,21 +323,30 @@ def test_a_killed_sweep_goes_on_and_failing_trials_are_recorded(workshop, cli):
         wait_until(lambda: Path("out/best.yaml").exists())
         command.process.kill()
         output = command.ends_with(-signal.SIGKILL)
-    assert output.count("Preparing") == 1 and output.index("Preparing") < output.index("Trying")
-    finished = {file: file.stat().st_mtime_ns for file in Path("out").glob("*/report.json")}
+    assert output.count("Preparing") == 1
+    assert output.index("Preparing") < output.index("Trying")
+
+    report_times = {file: file.stat().st_mtime_ns for file in Path("out").glob("*/report.json")}
     gates.open(15)
     output = raylm_command(*words).ends_with(0)
-    assert finished == {file: file.stat().st_mtime_ns for file in finished} and "Resuming the sweep" in output
+    assert "Resuming the sweep" in output
+    assert "INFO" not in output
+    assert "raylm pretrain" in output
+    assert report_times == {file: file.stat().st_mtime_ns for file in report_times}
 
-    rows = trials()
+    rows = read_trials_csv()
     assert sorted(row["status"] for row in rows) == ["completed"] * 2 + ["diverged"] * 2 + ["failed"] * 4
-    assert all(("not divisible" in row["reason"]) == (row["model.heads"] == "5") for row in rows)
-    assert (rows[0]["train.steps"], rows[0]["optim.lr"]) == ("20", "0.01") and "raylm pretrain" in output
+    for row in rows:
+        assert ("not divisible" in row["reason"]) == (row["model.heads"] == "5")
+    best = rows[0]
+    assert (best["train.steps"], best["optim.lr"]) == ("20", "0.01")
     assert yaml.safe_load(Path("out/best.yaml").read_text())["wandb"]["group"] == "out"
-    assert list(Path("out", rows[0]["trial"]).glob("wandb/offline-run-*"))
-    assert raylm.pretrain("out/best.yaml", "wandb.project=null").report["val"]["loss"] == float(rows[0]["val/loss"])
+    assert list(Path("out", best["trial"]).glob("wandb/offline-run-*"))
+    assert raylm.pretrain("out/best.yaml", "wandb.project=null").report["val"]["loss"] == float(best["val/loss"])
+
     again = cli(*words)
-    assert again.status == 0 and "Starting Ray" not in again.err
+    assert again.status == 0
+    assert "Starting Ray" not in again.err
     assert "holds another sweep: optim.clip was 1.0" in cli(*words, "optim.clip=2").err
     assert "val/loss against optim.lr" in Path(raylm.report("out")).read_text()
 
@@ -202,4 +360,4 @@ def test_a_sweep_fails_if_all_its_trials_crash(workshop):
     )
     file = space_file(workshop, {"optim.lr": [0.1]}, "dying.py:Net", sweep={"seeds": 2})
     assert "No trial completed" in raylm_command("sweep", file, "run.dir=out", "cluster.max_failures=0").ends_with(1)
-    assert [(row["status"], row["train.seed"]) for row in trials()] == [("failed", "0"), ("failed", "1")]
+    assert [(row["status"], row["train.seed"]) for row in read_trials_csv()] == [("failed", "0"), ("failed", "1")]

@@ -1,1 +1,14 @@
-"""Ray Data, Ray Train and Ray Tune. No other package imports Ray, and this one only when it has to."""
+"""Runs work on Ray. No other package imports Ray, and this one imports it only once a command needs it.
+
+Callers use `session.Cluster`, which starts or joins a cluster, and `tuning.tune` and `asha.Asha` for sweeps. They hand
+over functions and jobs, so nothing here depends on a driver.
+
+    mapping      Ray Data and Ray tasks, for preparing data and for evaluation
+    resources    how many workers a run gets, and what each of them reserves
+    supervisor   restarts a run's workers after a failure or a change in the cluster
+    trainer      one group of Ray Train workers; `worker` is the code that each of them runs
+    mailbox      carries messages between the workers and the driver
+    logs         keeps Ray's log records off the screen
+    environment  the environment variables that configure Ray
+    internals    everything that depends on Ray's private interfaces; `reaper` is a script that it starts
+"""

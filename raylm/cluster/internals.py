@@ -1,77 +1,91 @@
-"""All that raylm needs of Ray and cannot get through its public interface. Look here first when Ray is upgraded."""
+"""Everything that raylm needs from Ray and cannot get through its public interface.
+
+Look here first when Ray is upgraded. Each function says why it is needed, so that it can go once Ray offers a
+public way.
+"""
 
 import atexit
-import logging
 import os
-import re
 import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import psutil
 import ray
 import yaml
-from ray._private import ray_constants, state, worker
+from ray._private import ray_constants, state
 from ray._private.node import Node
+
+from raylm.cluster import reaper
+from raylm.storage import Place
+
+_DEFAULT_MAX_WORKERS = 2  # What Ray's cluster launcher assumes if a cluster file has no `max_workers`.
+_CHECKPOINT_LIST = "checkpoint_manager_snapshot.json"  # Ray Train writes this file into the run folder.
 
 
 class NodeType(NamedTuple):
+    """A kind of node, and how many such nodes the cluster has or may start."""
+
     resources: dict[str, float]
-    most: int
+    max_count: int
 
 
 @contextmanager
 def loopback_without_dashboard() -> Iterator[None]:
-    """For `ray.init`. Even when switched off, the dashboard's process starts and probes clouds' metadata addresses."""
-    with patch.object(Node, "start_api_server"), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+    """Make a `ray.init` inside this block listen on loopback only and start no dashboard process.
+
+    Even with `include_dashboard=False`, Ray starts that process, and it probes the metadata addresses of AWS, GCP and
+    Azure. Ray has an environment variable for loopback, but reads it only on import, which may have happened already.
+    """
+    start_api_server = Node.start_api_server
+    allows_other_nodes = ray_constants.ENABLE_RAY_CLUSTER
+    Node.start_api_server = lambda *arguments, **options: None  # type: ignore[method-assign]
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    try:
         yield
+    finally:
+        Node.start_api_server = start_api_server  # type: ignore[method-assign]
+        ray_constants.ENABLE_RAY_CLUSTER = allows_other_nodes
 
 
 @contextmanager
-def agents_that_die_with_us() -> Iterator[None]:
-    """If this process is killed, its cluster dies too, but for two agents that try to report that for a minute."""
-    (raylet,) = worker.global_worker.node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
-    children = [it.as_dict(["pid", "cmdline"]) for it in psutil.Process(raylet.process.pid).children()]
-    agents = [it["pid"] for it in children if re.search(r"(Agent|agent\.py|agent/main\.py)\b", str(it["cmdline"]))]
-    watcher = ["sh", "-c", 'read _; kill -KILL "$@"', "sh", *map(str, agents)]  # Its input ends when we do.
-    with subprocess.Popen(watcher, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as process:
+def reaping_agents_if_killed() -> Iterator[None]:
+    """End the private cluster's two agent processes at once if this process is killed inside the block.
+
+    The rest of the cluster dies with this process. The agents would stay for another minute, trying to report the
+    raylet's death to a cluster that is gone. Ray has no setting for that timeout.
+    """
+    command = [sys.executable, "-P", reaper.__file__, ray.get_runtime_context().get_session_name()]
+    # The reaper has its own session, so a signal to this terminal's process group does not reach it.
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as process:
         try:
             yield
         finally:
             process.kill()
 
 
-@contextmanager
-def diverted_logs(file: Path) -> Iterator[None]:
-    """Send the records of all of Ray's loggers to a file instead of their handlers."""
-    handler = logging.FileHandler(file, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    usual = logging.Logger.callHandlers
-
-    def divert(logger: logging.Logger, record: logging.LogRecord) -> None:
-        if logger.name.partition(".")[0] == "ray":
-            handler.handle(record)
-        else:
-            usual(logger, record)
-
-    try:
-        with patch.object(logging.Logger, "callHandlers", divert):
-            yield
-    finally:
-        handler.close()
-
-
 def drop_placement_group_cleaner(trainer: Any) -> None:
-    """Its actor needs the dashboard. Without one it only slows the start, and logs a warning each second."""
-    usual = trainer._create_default_callbacks
-    trainer._create_default_callbacks = lambda: [it for it in usual() if "Cleaner" not in type(it).__name__]
+    """Keep a trainer from starting the actor that frees its resources if its controller dies.
+
+    That actor needs the dashboard. Without one, it only slows the start and logs a warning every second.
+    """
+    default_callbacks = trainer._create_default_callbacks
+
+    def callbacks_without_cleaner() -> list[Any]:
+        return [callback for callback in default_callbacks() if "Cleaner" not in type(callback).__name__]
+
+    trainer._create_default_callbacks = callbacks_without_cleaner
 
 
-def controller_without_teardown() -> Any:
-    """A callback for Ray Train's controller. When all is done, Ray's C++ destructors can deadlock and orphan it."""
+def skip_controller_teardown() -> Any:
+    """Return a callback that makes Ray Train's controller exit without running C++ destructors.
+
+    Those destructors can deadlock after training has ended, and the process then stays for ever. Ray's public
+    `UserCallback` has no hook that is sure to be called.
+    """
     from ray.train.v2._internal.execution.callback import ControllerCallback
 
     class SkipTeardown(ControllerCallback):
@@ -81,31 +95,53 @@ def controller_without_teardown() -> Any:
     return SkipTeardown()
 
 
-def log_folder() -> str:
-    return worker.global_worker.node.get_logs_dir_path()
+def forget_reported_checkpoints(run_folder: Place) -> None:
+    """Delete Ray Train's own list of a run's checkpoints.
 
-
-def autoscaler_node_types() -> list[NodeType]:
-    """What the autoscaler may start, the head included. Empty for a fixed cluster, or from anywhere but the head.
-
-    No interface gives these limits. The autoscaler is a process on the head, whose command line names their file.
+    raylm resumes from the checkpoints on disk and never reads this list. A half-written or outdated one would keep
+    Ray Train from starting.
     """
-    address = ray.get_runtime_context().gcs_address
-    for process in psutil.process_iter(["cmdline"]):
-        options = dict(word.partition("=")[::2] for word in process.info["cmdline"] or [])
-        if options.get("--gcs-address") == address and (file := options.get("--autoscaling-config")):
-            config = yaml.safe_load(Path(file).expanduser().read_bytes())
-            most = config.get("max_workers", 2)
-            return [
-                NodeType(
-                    kind.get("resources", {}),
-                    min(most, kind.get("max_workers", most)) if name != config["head_node_type"] else 1,
-                )
-                for name, kind in config["available_node_types"].items()
-            ]
-    return []
+    (run_folder / _CHECKPOINT_LIST).remove()
 
 
 def draining_nodes() -> set[str]:
-    """Nodes that have had notice, as of a spot machine's preemption."""
+    """Return the ids of the nodes that are about to be taken away, such as preempted spot instances.
+
+    Ray's public `get_preemption_info` works only inside workers, and makes them all wait for each other.
+    """
     return set(state.state.get_draining_nodes())
+
+
+def autoscaler_node_types() -> list[NodeType]:
+    """Return the nodes that the autoscaler may start, and the head.
+
+    No interface gives these limits, but the autoscaler is a process on the head whose command line names the cluster
+    file. The list is empty on a cluster of fixed size, and on any machine but the head.
+    """
+    cluster_file = _find_cluster_file()
+    if cluster_file is None:
+        return []
+
+    config = yaml.safe_load(cluster_file.read_bytes())
+    cluster_limit = config.get("max_workers", _DEFAULT_MAX_WORKERS)
+    node_types = []
+    for name, node_type in config["available_node_types"].items():
+        if name == config["head_node_type"]:
+            max_count = 1
+        else:
+            max_count = min(cluster_limit, node_type.get("max_workers", cluster_limit))
+        node_types.append(NodeType(node_type.get("resources", {}), max_count))
+    return node_types
+
+
+def _find_cluster_file() -> Path | None:
+    """Return the file that this cluster's autoscaler was started with, if it runs on this machine."""
+    address = ray.get_runtime_context().gcs_address
+    for process in psutil.process_iter(["cmdline"]):
+        options = {}
+        for argument in process.info["cmdline"] or []:
+            name, _, value = argument.partition("=")
+            options[name] = value
+        if options.get("--gcs-address") == address and options.get("--autoscaling-config"):
+            return Path(options["--autoscaling-config"]).expanduser()
+    return None

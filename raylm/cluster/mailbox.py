@@ -1,38 +1,51 @@
-"""The actor through which a run's workers and its driver talk. It imports little, so that it starts quickly."""
+"""The actor through which a run's workers and its driver talk, and the messages that they send.
+
+Workers post the training loop's events and the three messages below. The driver takes them, and can ask the workers
+to stop. This module imports little, so that the actor starts quickly.
+"""
 
 import asyncio
 from typing import Any, NamedTuple
 
 
-class Arrived(NamedTuple):
-    node: str
-    group: str  # The workers' placement group.
+class WorkerArrived(NamedTuple):
+    """A worker has started."""
+
+    node_id: str
+    placement_group_id: str
 
 
-class Ended(NamedTuple):
+class LoopEnded(NamedTuple):
+    """The training loop has returned, either at the run's end or because it was asked to stop."""
+
     finished: bool
 
 
-class Failed(NamedTuple):
-    """An error that a restart would only repeat."""
+class WorkerFailed(NamedTuple):
+    """A worker met an error that a restart would only repeat."""
 
     error: Exception
 
 
 class Mailbox:
-    def __init__(self) -> None:
-        self.letters: list[Any] = []
-        self.has_letters, self.should_stop = asyncio.Event(), asyncio.Event()
+    """Its methods are coroutines, so that a call that waits does not hold up the others."""
 
-    async def post(self, letter: Any) -> None:
-        self.letters.append(letter)
-        self.has_letters.set()
+    def __init__(self) -> None:
+        self.messages: list[Any] = []
+        self.has_messages = asyncio.Event()
+        self.should_stop = asyncio.Event()
+
+    async def post(self, message: Any) -> None:
+        self.messages.append(message)
+        self.has_messages.set()
 
     async def take(self) -> list[Any]:
-        await self.has_letters.wait()
-        self.has_letters.clear()
-        letters, self.letters = self.letters, []
-        return letters
+        """Wait until there is a message, then remove and return all that there are."""
+        await self.has_messages.wait()
+        self.has_messages.clear()
+        messages = self.messages
+        self.messages = []
+        return messages
 
     async def ask_to_stop(self) -> None:
         self.should_stop.set()

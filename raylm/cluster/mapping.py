@@ -1,4 +1,7 @@
-"""Ray Data as `map`. Its own readers are not used, since they silently misread ordinary files."""
+"""Runs a function on the cluster, once for each item or once for each worker.
+
+Ray Data serves only as a parallel `map`. Its own readers are not used, because they silently misread ordinary files.
+"""
 
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -11,33 +14,44 @@ from raylm.errors import RaylmError
 
 
 def map_in_order(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-    def work(row: dict[str, bytes]) -> dict[str, bytes]:
-        return {"result": pickle.dumps(_caught(function, pickle.loads(row["item"])))}
+    """Yield `function(item)` for each item, in the items' order."""
 
-    rows = ray.data.from_items([{"item": pickle.dumps(item)} for item in items], override_num_blocks=len(items))
-    context = rows.context
-    context.execution_options.preserve_order = True
-    context.enable_progress_bars = False
-    batches: Any = rows.map(work).iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow")
+    # Items and results travel as pickled bytes, so that Ray Data does not convert them to Arrow types.
+    def apply(row: dict[str, bytes]) -> dict[str, bytes]:
+        result = _result_or_error(function, pickle.loads(row["item"]))
+        return {"result": pickle.dumps(result)}
+
+    rows = [{"item": pickle.dumps(item)} for item in items]
+    dataset = ray.data.from_items(rows, override_num_blocks=len(items))
+    dataset.context.execution_options.preserve_order = True
+    dataset.context.enable_progress_bars = False
+
+    batches: Any = dataset.map(apply).iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow")
     for batch in batches:
-        yield from (_raised(pickle.loads(result)) for result in batch["result"].to_pylist())
+        for pickled in batch["result"].to_pylist():
+            yield _raise_if_error(pickle.loads(pickled))
 
 
-def on_each_worker(function: Callable[[int, int], Any], crew: WorkerResources) -> list[Any]:
-    workers = min(crew.most, crew.capacity)
-    task = ray.remote(_caught).options(num_cpus=crew.resources["CPU"], num_gpus=crew.resources.get("GPU", 0))
-    return [*map(_raised, ray.get([task.remote(function, rank, workers) for rank in range(workers)]))]
+def call_on_each_worker(function: Callable[[int, int], Any], resources: WorkerResources) -> list[Any]:
+    """Return `function(rank, world_size)` for each rank. Each call is a Ray task with one worker's resources."""
+    world_size = min(resources.max_workers, resources.capacity)
+    task = ray.remote(_result_or_error).options(
+        num_cpus=resources.per_worker["CPU"],
+        num_gpus=resources.per_worker.get("GPU", 0),
+    )
+    results = ray.get([task.remote(function, rank, world_size) for rank in range(world_size)])
+    return [_raise_if_error(result) for result in results]
 
 
-def _caught(function: Callable[..., Any], *arguments: Any) -> Any:
-    """An error that raylm explains comes back as a value, so that the user gets its message and no more."""
+def _result_or_error(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the function, but return a `RaylmError` as a value. If it were raised, Ray would add a traceback to it."""
     try:
         return function(*arguments)
     except RaylmError as error:
         return error
 
 
-def _raised(result: Any) -> Any:
+def _raise_if_error(result: Any) -> Any:
     if isinstance(result, RaylmError):
         raise result
     return result

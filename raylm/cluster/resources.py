@@ -1,4 +1,7 @@
-"""How many workers a run gets on this cluster, and what each is given."""
+"""Decides how many workers a run gets on a cluster and what each reserves, and waits until there is room for them.
+
+Ray waits for ever for resources that do not exist, so a request that the cluster can never meet is rejected here.
+"""
 
 from __future__ import annotations
 
@@ -18,95 +21,141 @@ from raylm.errors import UserError
 from raylm.settings.config import ClusterSettings
 from raylm.terminal import duration, plural
 
-WAIT_NOTICE_SECONDS = 30.0
-_UNSEEN_AUTOSCALER = " If it autoscales, as under KubeRay, add cluster.autoscales=true."
+FIRST_NOTICE_SECONDS = 2.0  # A shorter wait for resources is not worth a message.
+NOTICE_INTERVAL_SECONDS = 30.0
+POLL_SECONDS = 1.0  # How soon a request to stop is noticed while waiting.
+LATE_NODE_SECONDS = 2.0  # Nodes tend to come up together, so the last ones get a moment before training starts.
+_UNLIMITED_NODES = 10**6
+_ROUNDING_SLACK = 1e-9  # Keeps a quotient such as 0.3 / 0.1 = 2.9999999999999996 from being rounded down to 2.
 
 
 @dataclass(frozen=True)
 class WorkerResources:
-    least: int
-    most: int
-    resources: dict[str, float]  # Of one worker.
-    threads: int
-    is_private: bool
-    capacity: int  # Such workers that the cluster could hold when grown in full.
+    """The number of workers that a run may have on one cluster, and what each of them gets."""
+
+    min_workers: int
+    max_workers: int
+    per_worker: dict[str, float]  # Ray resources: "CPU", and "GPU" for a run on GPUs.
+    threads: int  # The number of torch threads in each worker.
+    is_private: bool  # Whether raylm started the cluster for this command alone.
+    capacity: int  # How many such workers the cluster could hold at its largest.
     autoscales: bool = False
 
     @property
     def on_gpus(self) -> bool:
-        return "GPU" in self.resources
+        return "GPU" in self.per_worker
 
     @classmethod
-    def fitting(cls, settings: ClusterSettings, is_private: bool) -> WorkerResources:
-        present = [NodeType(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+    def for_connected_cluster(cls, settings: ClusterSettings, *, is_private: bool) -> WorkerResources:
+        present = [NodeType(node["Resources"], max_count=1) for node in ray.nodes() if node["Alive"]]
         possible = [] if is_private else internals.autoscaler_node_types()
-        if settings.autoscales and not possible:  # Nothing is known of its nodes, so nothing can be refused.
-            possible = [NodeType({"CPU": settings.threads or 1, "GPU": int(settings.device == "cuda")}, 10**6)]
-        return cls.for_nodes(settings, is_private, present, possible)
+        if settings.autoscales and not possible:
+            # Nothing is known about this autoscaler's nodes, so assume that it can start whatever is asked for.
+            gpus = 1 if settings.device == "cuda" else 0
+            possible = [NodeType({"CPU": settings.threads or 1, "GPU": gpus}, _UNLIMITED_NODES)]
+        return cls.for_nodes(settings, present=present, possible=possible, is_private=is_private)
 
     @classmethod
     def for_nodes(
-        cls, settings: ClusterSettings, is_private: bool, present: list[NodeType], possible: list[NodeType]
+        cls, settings: ClusterSettings, *, present: list[NodeType], possible: list[NodeType], is_private: bool
     ) -> WorkerResources:
-        nodes = [node for node in possible or present if node.most]
+        """Fit the settings to a cluster, or raise a `UserError` if they can never be met.
+
+        `present` holds the nodes that are up. `possible` holds all that an autoscaler may start, and is empty if no
+        autoscaler is known.
+        """
+        autoscales = bool(possible)
+        nodes = [node for node in possible or present if node.max_count]
+        hint = "" if autoscales or is_private else " If it autoscales, as under KubeRay, add cluster.autoscales=true."
+
         has_gpus = any(node.resources.get("GPU") for node in nodes)
         if settings.device == "cuda" and not has_gpus:
             raise UserError(
-                "cluster.device=cuda, but this cluster has no GPU and can start none. Use cluster.device=cpu."
-                + _UNSEEN_AUTOSCALER * (not possible and not is_private)
+                f"cluster.device=cuda, but this cluster has no GPU and can start none. Use cluster.device=cpu.{hint}"
             )
         on_gpus = has_gpus and settings.device != "cpu"
-        workers = settings.workers
-        if workers == "auto":  # All GPUs that are there, or else one node's worth of those to come.
-            gpus = [node.resources.get("GPU", 0) for node in present], [node.resources.get("GPU", 0) for node in nodes]
-            workers = max(1, int(sum(gpus[0]) or max(gpus[1]))) if on_gpus else 1
-        least, most = workers if isinstance(workers, tuple) else (max(1, workers),) * 2
-        cores = min((cpus for node in nodes if (cpus := node.resources.get("CPU"))), default=1)
-        threads = settings.threads or (1 if on_gpus else max(1, int(cores // most)))
-        resources: dict[str, float] = {"CPU": threads}
-        if is_private and threads * most > cores:  # On one's own machine, workers may share a core.
-            resources["CPU"] = math.floor(100 * min(1, cores / most)) / 100
-        if on_gpus:
-            if settings.gpus_per_worker < 1 < most:
-                raise UserError("Workers of one run cannot share a GPU. Use cluster.gpus_per_worker=1 or one worker.")
-            resources["GPU"] = settings.gpus_per_worker
-        capacity = sum(node.most * _fit(node.resources, resources) for node in nodes)
-        if capacity < least:
-            raise UserError(
-                f"cluster.workers={least} can never start: each worker needs {_describe(resources)}, and this cluster "
-                f"{'can grow to hold' if possible else 'holds'} {capacity}. Lower cluster.workers, or enlarge it."
-                + _UNSEEN_AUTOSCALER
-                * (not possible and not is_private)
-            )
-        return cls(least, most, resources, threads, is_private, capacity, bool(possible))
 
-    def wait_for_room(self, say: Callable[[str], None], stop: threading.Event) -> int:
-        """How many workers can start now, once that is at least `least`; 0 if asked to stop first."""
+        if isinstance(settings.workers, tuple):
+            min_workers, max_workers = settings.workers
+        elif settings.workers == "auto":
+            min_workers = max_workers = _default_gpu_workers(present, nodes) if on_gpus else 1
+        else:
+            # With cluster.workers=0, a sweep's trial trains in its own process, which counts as one worker.
+            min_workers = max_workers = max(1, settings.workers)
+
+        cores = min((node.resources["CPU"] for node in nodes if node.resources.get("CPU")), default=1)
+        default_threads = 1 if on_gpus else max(1, int(cores // max_workers))
+        threads = settings.threads or default_threads
+
+        per_worker: dict[str, float] = {"CPU": threads}
+        if is_private and threads * max_workers > cores:
+            # On the user's own machine, workers may share a core. Rounding down to hundredths lets them all fit.
+            per_worker["CPU"] = math.floor(100 * min(1, cores / max_workers)) / 100
+        if on_gpus:
+            if settings.gpus_per_worker < 1 and max_workers > 1:
+                raise UserError("Workers of one run cannot share a GPU. Use cluster.gpus_per_worker=1 or one worker.")
+            per_worker["GPU"] = settings.gpus_per_worker
+
+        capacity = sum(node.max_count * _workers_on_node(node.resources, per_worker) for node in nodes)
+        if capacity < min_workers:
+            holds = "can grow to hold" if autoscales else "holds"
+            raise UserError(
+                f"cluster.workers={min_workers} can never start: each worker needs {_describe(per_worker)}, "
+                f"and this cluster {holds} {capacity}. Lower cluster.workers, or enlarge it.{hint}"
+            )
+
+        return cls(
+            min_workers=min_workers,
+            max_workers=max_workers,
+            per_worker=per_worker,
+            threads=threads,
+            is_private=is_private,
+            capacity=capacity,
+            autoscales=autoscales,
+        )
+
+    def wait_for_room(self, notify: Callable[[str], None], stop: threading.Event) -> int:
+        """Wait until at least `min_workers` can start, and return how many can. Return 0 if `stop` is set first."""
         began = time.monotonic()
-        notice = began + 2
-        with Vacancies(self.most, self.resources) as vacancies:
-            while (free := vacancies.count(timeout=1.0)) < self.least:
+        next_notice = began + FIRST_NOTICE_SECONDS
+        with Reservations(self.max_workers, self.per_worker) as reservations:
+            while True:
+                granted = reservations.count_granted(timeout=POLL_SECONDS)
+                if granted >= self.min_workers:
+                    return reservations.count_granted(timeout=LATE_NODE_SECONDS)
                 if stop.is_set():
                     return 0
-                if (now := time.monotonic()) > notice:
-                    notice = now + WAIT_NOTICE_SECONDS
-                    say(
-                        f"Waiting for {'the autoscaler to make ' * self.autoscales}room for "
-                        f"{plural(self.least, 'worker')} of {_describe(self.resources)}: "
-                        f"there is room for {free} after {duration(now - began)}."
-                    )
-            return vacancies.count(timeout=2.0)  # Nodes that come up together get a moment more.
+
+                now = time.monotonic()
+                if now > next_notice:
+                    next_notice = now + NOTICE_INTERVAL_SECONDS
+                    notify(self._waiting_notice(granted, waited=now - began))
+
+    def _waiting_notice(self, granted: int, waited: float) -> str:
+        awaited = "the autoscaler to make room" if self.autoscales else "room"
+        return (
+            f"Waiting for {awaited} for {plural(self.min_workers, 'worker')} of {_describe(self.per_worker)}: "
+            f"there is room for {granted} after {duration(waited)}."
+        )
 
 
-class Vacancies:
-    """Asks Ray for room for so many workers. The autoscaler sees the demand, and what is granted is free."""
+class Reservations:
+    """Asks Ray for one placement group for each worker, and gives them all back when the `with` block ends.
 
-    def __init__(self, workers: int, resources: dict[str, float]) -> None:
-        self.groups = [placement_group([resources]) for _ in range(workers)]
+    The autoscaler sees the groups that are pending as demand. Each group that is granted proves that one more worker
+    could start.
+    """
+
+    def __init__(self, workers: int, per_worker: dict[str, float]) -> None:
+        self.groups = [placement_group([per_worker]) for _ in range(workers)]
         self.ready = [group.ready() for group in self.groups]
 
-    def count(self, timeout: float = 0.0) -> int:
-        return len(ray.wait(self.ready, num_returns=len(self.ready), timeout=timeout)[0]) if self.ready else 0
+    def count_granted(self, timeout: float = 0.0) -> int:
+        """Wait up to `timeout` seconds for all the groups, and return how many have been granted."""
+        if not self.ready:
+            return 0
+        granted, _ = ray.wait(self.ready, num_returns=len(self.ready), timeout=timeout)
+        return len(granted)
 
     def __enter__(self) -> Self:
         return self
@@ -116,10 +165,20 @@ class Vacancies:
             remove_placement_group(group)
 
 
-def _fit(node: dict[str, float], worker: dict[str, float]) -> int:
-    # A share of a GPU cannot straddle two.
-    gpus = int(node.get("GPU", 0)) * int(1 / worker["GPU"] + 1e-9) if "GPU" in worker else math.inf
-    return int(min(gpus, node.get("CPU", 0) / worker["CPU"] + 1e-9))
+def _default_gpu_workers(present: list[NodeType], nodes: list[NodeType]) -> int:
+    """Return one worker for each GPU that is up or, if none is, for each GPU of the largest node that may come."""
+    gpus_present = sum(node.resources.get("GPU", 0) for node in present)
+    gpus_of_largest_node = max(node.resources.get("GPU", 0) for node in nodes)
+    return max(1, int(gpus_present or gpus_of_largest_node))
+
+
+def _workers_on_node(node: dict[str, float], per_worker: dict[str, float]) -> int:
+    by_cpus = int(node.get("CPU", 0) / per_worker["CPU"] + _ROUNDING_SLACK)
+    if "GPU" not in per_worker:
+        return by_cpus
+    # A worker's fraction of a GPU cannot be spread over two GPUs, so each GPU is counted alone.
+    workers_per_gpu = int(1 / per_worker["GPU"] + _ROUNDING_SLACK)
+    return min(by_cpus, int(node.get("GPU", 0)) * workers_per_gpu)
 
 
 def _describe(resources: dict[str, float]) -> str:

@@ -1,8 +1,12 @@
-"""Where work runs: in this process, on a private Ray cluster, or on one that is joined. Ray starts when needed."""
+"""Chooses where a command's work runs, and starts or joins Ray when it is first needed.
+
+There are three places: this process (`cluster.workers=0`), a private cluster that raylm starts on this machine and
+ends with the command, and an existing cluster that raylm joins. Ray and torch are imported inside functions here,
+because a command that needs neither should not wait for them.
+"""
 
 from __future__ import annotations
 
-import logging
 import os
 import signal
 import sys
@@ -10,11 +14,12 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from raylm.artifacts.job import Job
+from raylm.cluster import environment
 from raylm.errors import RaylmError, UserError
 from raylm.settings.config import ClusterSettings
 from raylm.storage import Place
@@ -24,64 +29,44 @@ from raylm.training.events import Hooks, Listener
 if TYPE_CHECKING:
     from raylm.cluster.resources import WorkerResources
 
-LOG = "ray.log"
-_ALWAYS = {
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or `uv run` would have the whole folder uploaded.
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # Each reported checkpoint waits for one poll.
-    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
-}
-_PRIVATE = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this keeps Ray on loopback on Linux too.
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_worker_niceness": "0",
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-}
+LOG_FILE = "ray.log"
 
 
 class Cluster:
+    """A command's connection to Ray. Use it in a `with` block, whose end also ends a private cluster."""
+
     def __init__(self, settings: ClusterSettings, needs_ray: bool = False) -> None:
-        """`needs_ray` is for a sweep, whose trials Ray places even if each trains in its own process."""
+        """A sweep sets `needs_ray`, because Ray places its trials even if they have no Ray Train workers."""
         self.settings = settings
         self.uses_ray = needs_ray or settings.workers != 0
         self.address = settings.address or os.environ.get("RAY_ADDRESS")
-        joins = self.address not in (None, "", "local") or (
-            "ray" in sys.modules and sys.modules["ray"].is_initialized()
-        )
-        self.is_private = not joins
-        self._closing = ExitStack()
+        self.is_private = self.address in (None, "", "local") and not _is_ray_running()
+        self._cleanup = ExitStack()
         self._is_connected = False
-        self._log_to: Place | None = None
+        self._log_folder: Place | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._closing.close()
+        self._cleanup.close()
 
     def check(self) -> None:
-        """Refuse at once what can never run here."""
-        workers = self.settings.workers
+        """Raise a `UserError` if the settings ask for workers or GPUs that can never be had here."""
         if self.uses_ray and not self.is_private:
-            self.crew  # noqa: B018
+            self.worker_resources  # noqa: B018 (Computing them is the check.)
         elif self.settings.device == "cuda":
-            import torch
-
-            from raylm.training.hardware import local_device
-
-            local_device("cuda")
-            least = workers[0] if isinstance(workers, tuple) else workers
-            if isinstance(least, int) and least > (count := torch.cuda.device_count()):
-                raise UserError(f"cluster.workers={least} needs as many GPUs, and this machine has {count}. Lower it.")
+            _check_local_gpus(self.settings)
 
     @cached_property
-    def crew(self) -> WorkerResources:
+    def worker_resources(self) -> WorkerResources:
         self.connect()
         from raylm.cluster.resources import WorkerResources
 
-        return WorkerResources.fitting(self.settings, self.is_private)
+        return WorkerResources.for_connected_cluster(self.settings, is_private=self.is_private)
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any], /) -> Iterable[Any]:
+        """Work like the built-in `map`, but in parallel if Ray is in use."""
         if not self.uses_ray:
             return map(function, items)
         self.connect()
@@ -90,99 +75,131 @@ class Cluster:
         return map_in_order(function, items)
 
     def spread(self, function: Callable[[int, int], Any]) -> list[Any]:
-        """The results of `function(rank, workers)` from workers that need not talk to each other."""
+        """Return `function(rank, world_size)` from each worker. The workers have no process group."""
         if not self.uses_ray:
             return [function(0, 1)]
-        crew = self.crew
-        from raylm.cluster.mapping import on_each_worker
+        resources = self.worker_resources
+        from raylm.cluster.mapping import call_on_each_worker
 
-        return on_each_worker(function, crew)
+        return call_on_each_worker(function, resources)
 
-    def train(self, job: Job, tell: Listener, stop: threading.Event) -> bool:
-        """Whether the run reached its end."""
+    def train(self, job: Job, on_event: Listener, stop: threading.Event) -> bool:
+        """Train until the run ends or `stop` is set, and return whether it reached its end."""
+        return self.train_function()(job, on_event, stop)
+
+    def train_function(self) -> Callable[[Job, Listener, threading.Event], bool]:
+        """Return `train` as a function that can be pickled and called in another process of this cluster."""
         if self.settings.workers == 0:
-            return train_here(job, tell, stop)
-        crew = self.crew
+            return train_here
+        resources = self.worker_resources
         from raylm.cluster.supervisor import supervise
 
-        return supervise(job, tell, stop, crew)
+        return partial(supervise, resources=resources)
 
     def connect(self, log_to: Place | None = None) -> None:
-        """Start or join Ray, if that is called for and not done. In the end, its chatter is put in `log_to`."""
-        self._log_to = log_to or self._log_to
+        """Start or join Ray, unless that is not needed or already done.
+
+        When the `with` block ends, Ray's log records are saved as ray.log in the folder `log_to`.
+        """
+        self._log_folder = log_to or self._log_folder
         if self._is_connected or not self.uses_ray:
             return
         self._is_connected = True
-        self._closing.enter_context(_environment(_ALWAYS | (_PRIVATE if self.is_private else {})))
+
+        # Ray reads some of these variables when it is imported.
+        self._cleanup.enter_context(environment.defaulting(environment.EVERY_CLUSTER))
+        if self.is_private:
+            self._cleanup.enter_context(environment.defaulting(environment.PRIVATE_CLUSTER))
+        import ray
+
+        if ray.is_initialized():  # The caller started Ray, and so also handles its logs and its shutdown.
+            return
+
+        from raylm.cluster import logs
+
+        self._cleanup.enter_context(self._collecting_logs())
+        self._cleanup.callback(ray.shutdown)
+        options: dict[str, Any] = {"log_to_driver": False, "logging_format": logs.LOG_FORMAT}
+        with _restoring_signal_handler(signal.SIGTERM):  # `ray.init` installs a handler that exits at once.
+            if self.is_private:
+                self._start_private_cluster(options)
+            else:
+                self._join_cluster(options)
+        logs.log_where_worker_logs_are()
+
+    def _start_private_cluster(self, options: dict[str, Any]) -> None:
         import ray
 
         from raylm.cluster import internals
 
-        if ray.is_initialized():  # The caller's own, who also ends it.
-            return
-        self._closing.enter_context(self._logging_to_file())
-        say("Starting Ray on this machine." if self.is_private else f"Joining the Ray cluster at {self.address}.")
-        self._closing.callback(ray.shutdown)
-        options: dict[str, Any] = {"log_to_driver": False, "configure_logging": False}
-        with _keeping_handler(signal.SIGTERM):
-            if self.is_private:
-                with internals.loopback_without_dashboard():
-                    ray.init("local", include_dashboard=False, **options)
-                self._closing.enter_context(internals.agents_that_die_with_us())
-            else:
-                self._join(options)
-        logging.getLogger("ray").info("The workers' own logs are in %s on each node.", internals.log_folder())
+        say("Starting Ray on this machine.")
+        with internals.loopback_without_dashboard():
+            ray.init("local", include_dashboard=False, **options)
+        self._cleanup.enter_context(internals.reaping_agents_if_killed())
 
-    def _join(self, options: dict[str, Any]) -> None:
+    def _join_cluster(self, options: dict[str, Any]) -> None:
         import ray
 
+        say(f"Joining the Ray cluster at {self.address}.")
         if "://" in str(self.address):
             raise UserError(f"cluster.address={self.address} is for clients. Use `ray job submit`, or host:port.")
         try:
             ray.init(self.address, **options)
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            first_line = str(error).strip().splitlines()[0]
             raise UserError(
-                f"Cannot join the Ray cluster at {self.address}: {str(error).strip().splitlines()[0]} "
+                f"Cannot join the Ray cluster at {self.address}: {first_line} "
                 "Check cluster.address (or RAY_ADDRESS) and the cluster's token."
             ) from None
 
     @contextmanager
-    def _logging_to_file(self) -> Iterator[None]:
-        """Ray's libraries set up their own loggers when imported, so the records are diverted at their source."""
-        from raylm.cluster import internals
+    def _collecting_logs(self) -> Iterator[None]:
+        """Collect Ray's log records in a temporary file, and copy it to the log folder at the end.
+
+        That folder may be in an object store, and is not known yet if Ray starts in order to prepare the data.
+        """
+        from raylm.cluster import logs
 
         with tempfile.TemporaryDirectory(prefix="raylm-") as folder:
-            file = Path(folder, LOG)
+            file = Path(folder, LOG_FILE)
             try:
-                with internals.diverted_logs(file):
+                with logs.logging_to(file):
                     yield
             finally:
-                if self._log_to:
-                    with suppress(RaylmError):
-                        (self._log_to / LOG).write(file.read_bytes())
+                if self._log_folder:
+                    with suppress(RaylmError):  # Failing to save the log must not hide how the run ended.
+                        (self._log_folder / LOG_FILE).write(file.read_bytes())
 
 
-def train_here(job: Job, tell: Listener, stop: threading.Event) -> bool:
+def train_here(job: Job, on_event: Listener, stop: threading.Event) -> bool:
+    """Run the training loop in this process, without Ray, and return whether the run reached its end."""
     from raylm.training import hardware, loop
     from raylm.training.distributed import ProcessGroup
 
-    return loop.train(job, ProcessGroup(hardware.local_device(job.config.cluster.device)), Hooks(tell, stop.is_set))
+    device = hardware.local_device(job.config.cluster.device)
+    return loop.train(job, ProcessGroup(device), Hooks(on_event, stop.is_set))
+
+
+def _is_ray_running() -> bool:
+    """Return whether this process is connected to Ray already, without importing Ray to find out."""
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def _check_local_gpus(settings: ClusterSettings) -> None:
+    import torch
+
+    from raylm.training.hardware import local_device
+
+    local_device("cuda")  # This raises if there is no GPU at all.
+    min_workers = settings.workers[0] if isinstance(settings.workers, tuple) else settings.workers
+    gpus = torch.cuda.device_count()
+    if isinstance(min_workers, int) and min_workers > gpus:
+        raise UserError(f"cluster.workers={min_workers} needs as many GPUs, and this machine has {gpus}. Lower it.")
 
 
 @contextmanager
-def _environment(defaults: dict[str, str]) -> Iterator[None]:
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
-
-
-@contextmanager
-def _keeping_handler(number: int) -> Iterator[None]:
-    before = signal.getsignal(number)
+def _restoring_signal_handler(signal_number: int) -> Iterator[None]:
+    handler = signal.getsignal(signal_number)
     yield
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(number, before)
+    if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
+        signal.signal(signal_number, handler)

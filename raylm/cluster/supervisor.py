@@ -1,141 +1,214 @@
-"""Keeping a run going: start its workers, pass on what they say, and start them again when the cluster changes."""
+"""Keeps a run going on Ray Train: starts its workers, passes on their events, and restarts them when needed.
+
+Each group of workers is one attempt. An attempt ends when the run finishes, the user stops it, a worker dies, or the
+cluster grows or shrinks. The next attempt resumes from the newest checkpoint, with as many workers as then fit.
+"""
 
 import tempfile
 import threading
 import time
 from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import ray
+import ray.train
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raylm.artifacts.job import Job
 from raylm.cluster import internals
-from raylm.cluster.mailbox import Arrived, Ended, Failed, Mailbox
-from raylm.cluster.resources import Vacancies, WorkerResources
+from raylm.cluster.mailbox import LoopEnded, Mailbox, WorkerArrived, WorkerFailed
+from raylm.cluster.resources import Reservations, WorkerResources
+from raylm.cluster.trainer import build_trainer
 from raylm.errors import RaylmError
 from raylm.terminal import plural
 from raylm.training.events import Listener, Notice, Saved, Started, WorkersPlaced
 
-GROWTH_SECONDS = 5.0  # Nodes tend to arrive together, and each change of size costs a restart.
+STOP_POLL_SECONDS = 0.1  # How soon a request to stop is passed on to the workers.
+CLUSTER_POLL_SECONDS = 1.0  # How often to ask Ray whether nodes have come or are about to go.
+GROWTH_DELAY_SECONDS = 5.0  # Nodes tend to arrive together, and each change of size costs a restart.
+CAUSE_CHARACTERS = 300  # Ray's errors hold whole tracebacks, and the end of one says the most.
+_FIT_ENDED = None  # The last message in the mailbox. The driver posts it when `trainer.fit` is over.
 
 
-def supervise(job: Job, tell: Listener, stop: threading.Event, crew: WorkerResources) -> bool:
-    """Whether the run reached its end. It did not only if `stop` was set."""
-    failures, allowed = 0, job.config.cluster.max_failures
+@dataclass
+class AttemptResult:
+    """What is known about how one group of workers ended."""
+
+    finished: bool = False  # The run reached its last step.
+    ended_in_order: bool = False  # The loop returned, or the workers had been asked to stop.
+    saved_checkpoint: bool = False
+    fatal_error: Exception | None = None  # An error that a restart would only repeat.
+    cause: str = ""  # Ray's account of why the workers ended.
+
+
+def supervise(job: Job, on_event: Listener, stop: threading.Event, resources: WorkerResources) -> bool:
+    """Train on Ray Train workers. Return True when the run has reached its end, or False if `stop` was set first."""
+    max_failures = job.config.cluster.max_failures
+    failures = 0  # Counted since the last checkpoint, so that a long run survives any number of rare failures.
+
     while not stop.is_set():
-        workers = crew.most if crew.is_private else crew.wait_for_room(lambda text: tell(Notice(text)), stop)
-        if not workers:
+        if resources.is_private:
+            workers = resources.max_workers
+        else:
+            workers = resources.wait_for_room(lambda text: on_event(Notice(text)), stop)
+        if workers == 0:
             break
-        attempt = _Attempt(job, crew, min(workers, crew.capacity), tell, stop)
-        attempt.watch()
-        if attempt.failure:
-            raise attempt.failure
-        if attempt.finished or job.run.is_completed:
+
+        attempt = _Attempt(job, resources, workers=min(workers, resources.capacity), on_event=on_event, stop=stop)
+        result = attempt.run()
+        if result.fatal_error:
+            raise result.fatal_error
+        if result.finished or job.run.is_completed:
             return True
-        if attempt.has_saved:
+
+        if result.saved_checkpoint:
             failures = 0
-        if attempt.finished is None and not attempt.asked_to_stop:
-            failures += 1
-            if failures > allowed:
-                raise RaylmError(
-                    f"The workers died {plural(failures, 'time')} without reaching a new checkpoint "
-                    f"(cluster.max_failures={allowed}). The same command tries again. The last cause: {attempt.cause}"
-                )
-            tell(Notice(f"Restarting from the newest checkpoint: {attempt.cause}", is_warning=True))
+        if result.ended_in_order:
+            continue
+
+        failures += 1
+        if failures > max_failures:
+            raise RaylmError(
+                f"The workers died {plural(failures, 'time')} without reaching a new checkpoint "
+                f"(cluster.max_failures={max_failures}). The same command tries again. The last cause: {result.cause}"
+            )
+        on_event(Notice(f"Restarting from the newest checkpoint: {result.cause}", is_warning=True))
     return False
 
 
 class _Attempt:
     """One group of workers, from its start to its end."""
 
-    def __init__(self, job: Job, crew: WorkerResources, workers: int, tell: Listener, stop: threading.Event) -> None:
-        self.job, self.crew, self.workers, self.tell, self.stop = job, crew, workers, tell, stop
-        self.finished: bool | None = None  # None: the workers never said.
-        self.failure: Exception | None = None
-        self.cause = ""
-        self.has_saved = self.asked_to_stop = False
-        self.nodes: set[str] = set()
-        self.vacancies: Vacancies | None = None
-        self.room_since: float | None = None
-        self.closing = ExitStack()
+    def __init__(
+        self, job: Job, resources: WorkerResources, *, workers: int, on_event: Listener, stop: threading.Event
+    ) -> None:
+        self.job = job
+        self.resources = resources
+        self.workers = workers
+        self.on_event = on_event
+        self.stop = stop
 
-    def watch(self) -> None:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        mailbox: Any = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
-        with self.closing:
-            self.closing.callback(ray.kill, mailbox)
-            fitting = self._fit_in_background(mailbox)
-            fitting.add_done_callback(lambda _: mailbox.post.remote(None))
-            letters, looked = mailbox.take.remote(), time.monotonic()
-            while True:
-                if ray.wait([letters], timeout=0.1)[0]:
-                    for letter in ray.get(letters):
-                        if letter is None:  # The last: `fit` is over.
-                            self.cause = _cause(fitting.exception())
-                            return
-                        self._read(letter)
-                    letters = mailbox.take.remote()
-                if not self.asked_to_stop and (self.stop.is_set() or time.monotonic() - looked > 1):
-                    looked = time.monotonic()
-                    if self.stop.is_set() or self._cluster_has_changed():
-                        self.asked_to_stop = True
-                        mailbox.ask_to_stop.remote()
+        self.result = AttemptResult()
+        self.node_ids: set[str] = set()  # The nodes that hold these workers.
+        self.extra_room: Reservations | None = None  # For the workers that an elastic run could still add.
+        self.extra_room_since: float | None = None
+        self.cluster_checked_at = time.monotonic()
+        self.cleanup = ExitStack()
+
+    def run(self) -> AttemptResult:
+        with self.cleanup:
+            mailbox = self._start_mailbox()
+            fit = self._fit_in_background(mailbox)
+            fit.add_done_callback(lambda _: mailbox.post.remote(_FIT_ENDED))
+            self._watch(mailbox)
+            self.result.cause = _describe_cause(fit.exception())
+        return self.result
+
+    def _start_mailbox(self) -> Any:
+        """Start the mailbox on the driver's node, where it outlives the loss of any worker's node."""
+        this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        mailbox: Any = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=this_node).remote()
+        self.cleanup.callback(ray.kill, mailbox)
+        return mailbox
 
     def _fit_in_background(self, mailbox: Any) -> Future[Any]:
-        """Off the main thread, `fit` leaves Ctrl-C to us; as a daemon, it lets a second one end the process."""
-        from raylm.cluster.trainer import trainer_for
+        """Call `trainer.fit` in a daemon thread.
 
-        folder = self.closing.enter_context(tempfile.TemporaryDirectory(prefix="raylm-"))
-        meeting = f"{folder}/meeting" if self.crew.is_private else None
-        trainer = trainer_for(self.job, self.crew, self.workers, mailbox, meeting)
-        if self.crew.is_private:
-            internals.drop_placement_group_cleaner(trainer)
-        outcome: Future[Any] = Future()
+        On the main thread, `fit` would take over Ctrl-C and abort the workers without a checkpoint. The thread is a
+        daemon so that a second Ctrl-C can end the process.
+        """
+        folder = self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="raylm-"))
+        trainer = build_trainer(self.job, self.resources, workers=self.workers, mailbox=mailbox, local_folder=folder)
+        future: Future[Any] = Future()
 
         def fit() -> None:
             try:
-                outcome.set_result(trainer.fit())
+                future.set_result(trainer.fit())
             except BaseException as error:
-                outcome.set_exception(error)
+                future.set_exception(error)
 
         threading.Thread(target=fit, daemon=True).start()
-        return outcome
+        return future
 
-    def _read(self, letter: Any) -> None:
-        match letter:
-            case Arrived(node, group):
-                self.nodes.add(node)
-                self.tell(WorkersPlaced(group))
-            case Ended(finished):
-                self.finished = finished
-            case Failed(error):
-                self.failure = self.failure or error
+    def _watch(self, mailbox: Any) -> None:
+        """Handle the workers' messages until `fit` is over, and ask the workers to stop when there is a reason."""
+        asked_to_stop = False
+        next_messages = mailbox.take.remote()
+        while True:
+            arrived, _ = ray.wait([next_messages], timeout=STOP_POLL_SECONDS)
+            if arrived:
+                for message in ray.get(next_messages):
+                    if message is _FIT_ENDED:
+                        return
+                    self._handle(message)
+                next_messages = mailbox.take.remote()
+
+            if not asked_to_stop and (self.stop.is_set() or self._should_resize()):
+                asked_to_stop = True
+                self.result.ended_in_order = True
+                mailbox.ask_to_stop.remote()
+
+    def _handle(self, message: Any) -> None:
+        match message:
+            case WorkerArrived(node_id, placement_group_id):
+                self.node_ids.add(node_id)
+                self.on_event(WorkersPlaced(placement_group_id))
+            case LoopEnded(finished):
+                self.result.finished = finished
+                self.result.ended_in_order = True
+            case WorkerFailed(error):
+                self.result.fatal_error = self.result.fatal_error or error
+            case Saved():
+                self.result.saved_checkpoint = True
+                self.on_event(message)
+            case Started():
+                self._ask_for_extra_room()
+                self.on_event(message)
             case _:
-                self.has_saved |= isinstance(letter, Saved)
-                if isinstance(letter, Started) and not self.vacancies and not self.crew.is_private:
-                    missing = self.crew.most - self.workers  # Asked for only now, or they would take our own places.
-                    self.vacancies = self.closing.enter_context(Vacancies(missing, self.crew.resources))
-                self.tell(letter)
+                self.on_event(message)
 
-    def _cluster_has_changed(self) -> bool:
-        if self.crew.is_private:
+    def _ask_for_extra_room(self) -> None:
+        """Reserve room for the workers that are missing from `max_workers`.
+
+        This waits until training has started, because an earlier reservation could take the workers' own places.
+        """
+        if self.resources.is_private or self.extra_room is not None:
+            return
+        missing = self.resources.max_workers - self.workers
+        self.extra_room = self.cleanup.enter_context(Reservations(missing, self.resources.per_worker))
+
+    def _should_resize(self) -> bool:
+        """Return whether a change in the cluster calls for a restart, and tell the user if it does."""
+        now = time.monotonic()
+        if self.resources.is_private or now - self.cluster_checked_at <= CLUSTER_POLL_SECONDS:
             return False
-        if self.nodes & internals.draining_nodes():
-            self.tell(Notice("A node of this run is being taken away. Saving, then going on without it."))
+        self.cluster_checked_at = now
+
+        if not self.node_ids.isdisjoint(internals.draining_nodes()):
+            self.on_event(Notice("A node of this run is being taken away. Saving, then going on without it."))
             return True
-        if self.vacancies and (free := self.vacancies.count()):
-            self.room_since = self.room_since or time.monotonic()
-            if self.workers + free == self.crew.most or time.monotonic() - self.room_since > GROWTH_SECONDS:
-                self.tell(Notice(f"There is room for {plural(free, 'more worker')}. Saving, then growing."))
-                return True
+
+        extra_workers = self.extra_room.count_granted() if self.extra_room else 0
+        if extra_workers == 0:
+            return False
+        if self.extra_room_since is None:
+            self.extra_room_since = now
+        has_room_for_all = self.workers + extra_workers == self.resources.max_workers
+        if has_room_for_all or now - self.extra_room_since > GROWTH_DELAY_SECONDS:
+            self.on_event(Notice(f"There is room for {plural(extra_workers, 'more worker')}. Saving, then growing."))
+            return True
         return False
 
 
-def _cause(error: BaseException | None) -> str:
-    failures = list(getattr(error, "worker_failures", {}).values())
-    deaths = [failure for failure in failures if "died" in str(failure) or "health check" in str(failure)]
-    if deaths or isinstance(error, ray.exceptions.RayActorError):
+def _describe_cause(error: BaseException | None) -> str:
+    """Put the error that `trainer.fit` raised into one line."""
+    failures = list(error.worker_failures.values()) if isinstance(error, ray.train.WorkerGroupError) else []
+    a_worker_died = any("died" in str(failure) or "health check" in str(failure) for failure in failures)
+    if a_worker_died or isinstance(error, ray.exceptions.RayActorError):
         return "a worker or its node died, or ran out of memory."
-    return " ".join(str(failures[0] if failures else error).split())[-300:]
+
+    first_error = failures[0] if failures else error
+    one_line = " ".join(str(first_error).split())
+    return one_line[-CAUSE_CHARACTERS:]

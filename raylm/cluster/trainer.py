@@ -1,129 +1,74 @@
-"""One group of Ray Train workers, each of which runs the loop."""
+"""Configures Ray Train for one group of workers, each of which runs `worker.run_worker`.
 
-import os
-import re
-import time
-import traceback
-from contextlib import suppress
-from dataclasses import dataclass, replace
+Ray Train places the workers and watches their health. raylm itself writes the checkpoints and decides on restarts.
+"""
+
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import ray
-import ray.train
-import torch.distributed as dist
-from ray.train import Checkpoint, CheckpointUploadMode
-from ray.train.backend import Backend
-from ray.train.torch import TorchConfig, TorchTrainer, get_device
-from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.backend import Backend, BackendConfig
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from raylm.artifacts.job import Job
 from raylm.cluster import internals
-from raylm.cluster.mailbox import Arrived, Ended, Failed
 from raylm.cluster.resources import WorkerResources
-from raylm.errors import RaylmError
-from raylm.storage import Place
-from raylm.training.events import Event, Hooks, Stepped
-
-PROGRESS_SECONDS = 0.5
-# What a worker sees when another dies or a machine fails. A restart can mend that, and nothing else.
-_TRANSIENT = re.compile(r"gloo/transport|Connection (closed|reset)|NCCL|ECC error|unspecified launch failure")
+from raylm.cluster.worker import run_worker
 
 
-class _NoRendezvous(Backend):
-    share_cuda_visible_devices = True
+class _BareBackend(Backend):
+    share_cuda_visible_devices = True  # NCCL needs each worker to see the GPUs of the others on its node.
 
 
-@dataclass
-class _MeetingInAFile(TorchConfig):
-    """Torch's rendezvous server listens on every address. On a private cluster, the workers meet in a file instead."""
+class _BareBackendConfig(BackendConfig):
+    """A Ray Train backend that leaves it to the workers to form their process group."""
 
     @property
     def backend_cls(self) -> type[Backend]:
-        return _NoRendezvous
+        return _BareBackend
 
 
-def trainer_for(job: Job, crew: WorkerResources, workers: int, mailbox: Any, meeting: str | None) -> TorchTrainer:
-    # Ray's own list of checkpoints is not the truth, and a torn or stale one would keep it from starting.
-    (job.run.place / "checkpoint_manager_snapshot.json").remove()
-    cluster = job.config.cluster.model_copy(update={"threads": crew.threads})
-    job = replace(job, config=job.config.model_copy(update={"cluster": cluster}))
-    return TorchTrainer(
-        partial(_work, job, mailbox, meeting),
-        torch_config=_MeetingInAFile() if meeting else TorchConfig(),
-        scaling_config=ScalingConfig(num_workers=workers, use_gpu=crew.on_gpus, resources_per_worker=crew.resources),
-        run_config=RunConfig(  # type: ignore[arg-type]
-            name=job.run.place.name,
-            storage_path=job.run.place.parent.path,
-            storage_filesystem=job.run.place.filesystem,
-            # Ray would retry bugs too, and never forget a failure. The supervisor decides instead.
-            failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
-            callbacks=[internals.controller_without_teardown()],
+def build_trainer(
+    job: Job, resources: WorkerResources, *, workers: int, mailbox: Any, local_folder: str
+) -> DataParallelTrainer:
+    """Return a trainer that is ready to `fit`. `local_folder` is an empty folder that lasts as long as the workers."""
+    run_folder = job.run.place
+    internals.forget_reported_checkpoints(run_folder)
+    job = _with_threads(job, resources.threads)
+
+    # Ray would retry bugs too, and would never forget a failure. The supervisor decides on restarts instead.
+    no_retries: dict[str, Any] = {"max_failures": 0, "controller_failure_limit": 0, "max_preemption_failures": 0}
+    options: dict[str, Any] = {
+        "scaling_config": ScalingConfig(
+            num_workers=workers,
+            use_gpu=resources.on_gpus,
+            resources_per_worker=resources.per_worker,
         ),
-    )
+        "run_config": RunConfig(
+            name=run_folder.name,
+            storage_path=run_folder.parent.path,
+            storage_filesystem=run_folder.filesystem,
+            failure_config=FailureConfig(**no_retries),
+            callbacks=[internals.skip_controller_teardown()],
+        ),
+    }
+
+    if not resources.is_private:
+        from ray.train.torch import TorchTrainer  # This imports torch.
+
+        rendezvous_file = None  # TorchTrainer forms the process group.
+        return TorchTrainer(partial(run_worker, job, mailbox, rendezvous_file), **options)
+
+    # TorchTrainer forms the process group through torch's rendezvous server, which listens on every address. A private
+    # cluster must stay on loopback, so its workers meet in a file. The driver and the controller then need no torch.
+    rendezvous_file = f"{local_folder}/rendezvous"
+    work = partial(run_worker, job, mailbox, rendezvous_file)
+    trainer = DataParallelTrainer(work, backend_config=_BareBackendConfig(), **options)
+    internals.drop_placement_group_cleaner(trainer)
+    return trainer
 
 
-def _work(job: Job, mailbox: Any, meeting: str | None) -> None:
-    from raylm.training import loop
-    from raylm.training.distributed import ProcessGroup
-
-    context = ray.train.get_context()
-    process_group = ProcessGroup(get_device(), context.get_world_rank(), context.get_world_size())
-    here = ray.get_runtime_context()
-    mailbox.post.remote(Arrived(here.get_node_id(), here.get_placement_group_id() or ""))
-    stop = mailbox.wait_for_stop.remote().future()
-    told = 0.0
-
-    def tell(event: Event) -> None:
-        nonlocal told
-        if isinstance(event, Stepped):
-            if time.monotonic() - told < PROGRESS_SECONDS:
-                return
-            told = time.monotonic()
-        mailbox.post.remote(event)
-
-    try:
-        if meeting and process_group.world_size > 1:
-            backend = "nccl" if process_group.device.type == "cuda" else "gloo"
-            dist.init_process_group(
-                backend, f"file://{meeting}", rank=process_group.rank, world_size=process_group.world_size
-            )
-        _calm_gloo()
-        finished = loop.train(job, process_group, Hooks(tell, stop.done, _report_checkpoint))
-    except Exception as error:
-        if isinstance(error, RaylmError):
-            ray.get(mailbox.post.remote(Failed(error)))
-        elif not is_transient(error):
-            bug = RaylmError(
-                f"Worker {process_group.rank} failed in a way that a restart would repeat.\n{traceback.format_exc()}"
-            )
-            ray.get(mailbox.post.remote(Failed(bug)))
-        raise
-    if process_group.is_rank_zero:
-        ray.get(mailbox.post.remote(Ended(finished)))
-
-
-def _calm_gloo() -> None:
-    """Gloo's socket thread preempts the sender and then spins on its lock, which on busy cores costs each exchange a
-    time slice. Linux lets no batch thread preempt."""
-    for name in Path("/proc/self/task").glob("*/comm"):
-        with suppress(OSError):
-            if name.read_bytes().startswith(b"gloo_tcp_loop"):
-                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
-
-
-def is_transient(error: Exception) -> bool:
-    if isinstance(error, dist.DistError | ray.exceptions.RayError):
-        return True
-    return isinstance(error, RuntimeError) and bool(_TRANSIENT.search(str(error)))
-
-
-def _report_checkpoint(place: Place, step: int) -> None:
-    is_rank_zero = ray.train.get_context().get_world_rank() == 0
-    ray.train.report(
-        {"step": step},
-        Checkpoint(place.path, place.filesystem) if is_rank_zero else None,
-        checkpoint_upload_mode=CheckpointUploadMode.NO_UPLOAD,
-        delete_local_checkpoint_after_upload=False,
-    )
+def _with_threads(job: Job, threads: int) -> Job:
+    cluster_settings = job.config.cluster.model_copy(update={"threads": threads})
+    return replace(job, config=job.config.model_copy(update={"cluster": cluster_settings}))

@@ -1,194 +1,184 @@
-"""Ray Tune places a sweep's points and stops those that lag. What they are and how they ended is the ledger's."""
+"""Runs the points of a search on Ray Tune.
 
-import os
+Tune finds room for each point, runs it in an actor, and restarts an actor that dies. Which points there are, what
+their results mean and when to stop is decided by the caller's `Search`. The classes below only pass Tune's calls on.
+"""
+
 import pickle
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
-from unittest.mock import patch
+from typing import Any, Protocol
 
 import ray
 import ray.tune
-from ray.tune.schedulers import ASHAScheduler, TrialScheduler
+from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
-from raylm.artifacts.job import Job
-from raylm.artifacts.sweep_folder import SweepFolder, Trial
-from raylm.cluster.resources import WorkerResources
-from raylm.cluster.session import Cluster, train_here
-from raylm.cluster.supervisor import supervise
-from raylm.drivers.sweep.trial import PointRunner
-from raylm.settings.space import SweepSettings
+from raylm.cluster import environment
+from raylm.cluster.session import Cluster
+from raylm.storage import Place
 
-_ENVIRONMENT = {
-    "RAY_AIR_NEW_OUTPUT": "0",  # The new one prints a banner even when told to be silent.
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_DISABLE_SIGINT_HANDLER": "1",
-    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
-    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
+_TUNE_ENVIRONMENT = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # Tune's newer output prints a banner even when told to be silent.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # Each run keeps its own metrics log.
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # The caller handles Ctrl-C, through `Search.should_stop`.
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # Most results hold no score.
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",  # Tune's own snapshots are never restored, so take as few as possible.
 }
-_FIELDS = ("status", "score", "steps", "parameters", "flops", "reason")
+# Each node has one unit of a resource named after its address. Asking for a sliver of it pins an actor to that node.
+_SLIVER_OF_A_NODE = 0.001
 
 
-class _Point(ray.tune.Trainable):
+class RunningPoint(Protocol):
+    """The work for one point. It lives in a Tune actor."""
+
+    def next_result(self) -> dict[str, Any]:
+        """Return the next result within about a second, since Tune can stop a point only between results.
+
+        Two keys have a meaning here. "done" is True in the last result. "placement_group" is the id of a placement
+        group that the point holds, which is released if the actor dies.
+        """
+
+    def close(self) -> None:
+        """Stop the work, and wait until it has released its resources."""
+
+
+class Search(Protocol):
+    """The decisions of a search. It lives in the driver, and Tune chooses the `point_id`s."""
+
+    def next_point(self, point_id: str) -> Callable[[], RunningPoint] | None:
+        """Return a picklable function that starts the next point, or None if there are no more."""
+
+    def on_result(self, point_id: str, result: dict[str, Any]) -> bool:
+        """Take a result from `RunningPoint.next_result`, and return whether the point should go on."""
+
+    def on_crash(self, point_id: str) -> None:
+        """Take note that the point's actor has died more often than `cluster.max_failures` allows."""
+
+    def should_stop(self) -> bool:
+        """Return whether to close all running points and start no others."""
+
+
+def tune(search: Search, cluster: Cluster, *, concurrency: int, scratch: Place) -> None:
+    """Run the search's points, `concurrency` at a time. Tune's own files go into `scratch`, which is then deleted."""
+    trainable = ray.tune.with_resources(_PointActor, ray.tune.PlacementGroupFactory([_actor_resources(cluster)]))
+    link = _SearchLink(search)
+    with environment.overriding(_TUNE_ENVIRONMENT):
+        tune_config = ray.tune.TuneConfig(
+            search_alg=_PointSupplier(link),
+            scheduler=_ResultForwarder(link),
+            num_samples=-1,  # No limit: the search says when it has no more points.
+            max_concurrent_trials=concurrency,
+            reuse_actors=True,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        )
+        run_config = ray.tune.RunConfig(
+            name=scratch.name,
+            storage_path=scratch.parent.path,
+            storage_filesystem=scratch.filesystem,
+            stop=_StopWhenAsked(link),
+            failure_config=ray.tune.FailureConfig(max_failures=cluster.settings.max_failures),
+            checkpoint_config=ray.tune.CheckpointConfig(checkpoint_at_end=False),
+            callbacks=[_ReleaseOrphanedWorkers()],
+            verbose=0,
+        )
+        try:
+            ray.tune.Tuner(trainable, tune_config=tune_config, run_config=run_config).fit()
+        finally:
+            scratch.remove()
+
+
+def _actor_resources(cluster: Cluster) -> dict[str, float]:
+    if cluster.settings.workers == 0:  # The actor does the training itself.
+        return cluster.worker_resources.per_worker
+    # The actor only supervises Ray Train workers, so it takes no CPU from them. It stays on the driver's node, because
+    # the other nodes may be spot instances.
+    return {f"node:{ray.util.get_node_ip_address()}": _SLIVER_OF_A_NODE}
+
+
+class _PointActor(ray.tune.Trainable):
+    """Runs one point after another in a process of the cluster."""
+
     def setup(self, config: dict[str, Any]) -> None:
-        jobs, metric, is_judged, crew = pickle.loads(config["work"])
-        train = partial(supervise, crew=crew) if jobs[0].config.cluster.workers else train_here
-        self.runner = PointRunner(jobs, metric, is_judged, train)
+        start_point = pickle.loads(config["start_point"])
+        self.point: RunningPoint = start_point()
 
     def step(self) -> dict[str, Any]:
-        return self.runner.next_news()
+        return self.point.next_result()
 
     def cleanup(self) -> None:
-        self.runner.close()
+        self.point.close()
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        """The next point takes over this process, which has torch imported already."""
+        """Let the next point take over this process, which has already paid for importing torch."""
         self.cleanup()
         self.setup(new_config)
         return True
 
 
-@dataclass
-class _Sweep:
-    """What Tune's plug-ins share. Tune pickles them for a restore of its own, which the ledger replaces."""
+class _SearchLink:
+    """Holds the search for Tune's plug-ins, and keeps it out of their pickles.
 
-    points: Iterator[list[tuple[Trial, Job]]]
-    ledger: SweepFolder
-    settings: SweepSettings
-    crew: WorkerResources
-    changed: Callable[[Trial], None]
-    should_stop: Callable[[], bool]
-    trials: dict[str, list[Trial]] = field(default_factory=dict)  # By Tune's id of their point.
+    Tune pickles its plug-ins so that it could restore them, which raylm never asks of it. A search may hold
+    generators and threads, which cannot be pickled.
+    """
+
+    def __init__(self, search: Search) -> None:
+        self.search = search
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return SimpleNamespace, ()
 
-    def note(self, tune_id: str, news: dict[str, Any]) -> None:
-        for trial in self.trials[tune_id]:
-            if trial.name == news.get("trial") and trial.status == "unfinished":
-                vars(trial).update({key: news[key] for key in _FIELDS if key in news})
-                if "share" in news:
-                    trial.judged.append((news["share"], news["score"]))
-                if "status" in news:
-                    self.changed(trial)
 
-    def end(self, tune_id: str, status: Any, reason: str = "") -> None:
-        for trial in self.trials[tune_id]:
-            if trial.status == "unfinished":
-                trial.status, trial.reason = status, reason
-                self.changed(trial)
-
-
-class _Points(Searcher):
-    def __init__(self, sweep: _Sweep) -> None:
+class _PointSupplier(Searcher):
+    def __init__(self, link: _SearchLink) -> None:
         super().__init__()
-        self.sweep = sweep
+        self.link = link
 
     def suggest(self, trial_id: str) -> Any:
-        sweep = self.sweep
-        if sweep.should_stop() or not (work := next(sweep.points, None)):
+        start_point = self.link.search.next_point(trial_id)
+        if start_point is None:
             return Searcher.FINISHED
-        trials = sweep.trials[trial_id] = [trial for trial, _ in work]
-        is_judged = sweep.settings.early_stopping and trials[0] is sweep.ledger.points()[trials[0].point][0]
-        return {"work": pickle.dumps(([job for _, job in work], sweep.ledger.metric, is_judged, sweep.crew))}
+        return {"start_point": pickle.dumps(start_point)}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        if error and not self.sweep.should_stop():
-            self.sweep.end(trial_id, "failed", "Its process died, or ran out of memory.")
+        if error:
+            self.link.search.on_crash(trial_id)
 
     def save(self, checkpoint_path: str) -> None:
-        open(checkpoint_path, "wb").close()
+        """Write the file that Tune expects. There is no state to put into it."""
+        Path(checkpoint_path).write_bytes(b"")
 
 
-class _Judge(ASHAScheduler):
-    """ASHA over the share of a trial that is done, so that trials of different lengths compare."""
-
-    def __init__(self, sweep: _Sweep) -> None:
-        mode, settings = "min" if sweep.ledger.sign > 0 else "max", sweep.settings
-        # In thousandths, and just under, so that rounding cannot put an evaluation before its rung.
-        grace: Any = 1000 * settings.grace - 1e-6
-        super().__init__("thousandths", "score", mode, 1000, grace, settings.reduction)
-        self.sweep = sweep
-        for trial in sweep.ledger.trials:  # What earlier starts saw.
-            if trial.status == "unfinished":
-                trial.judged = []
-            earlier: Any = SimpleNamespace(trial_id=trial.name)
-            self.on_trial_add(None, earlier)  # type: ignore[arg-type]
-            for share, score in trial.judged:
-                self._judge(earlier, share, score)
-
-    def _judge(self, trial: Any, share: float, score: float) -> str:
-        return super().on_trial_result(None, trial, {"thousandths": 1000 * share, "score": score})  # type: ignore[arg-type]
+class _ResultForwarder(FIFOScheduler):
+    def __init__(self, link: _SearchLink) -> None:
+        super().__init__()
+        self.link = link
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        self.sweep.note(trial.trial_id, result)
-        if "share" in result and self._judge(trial, result["share"], result["score"]) == TrialScheduler.STOP:
-            self.sweep.end(trial.trial_id, "stopped")
-            return TrialScheduler.STOP
-        return TrialScheduler.CONTINUE
+        should_continue = self.link.search.on_result(trial.trial_id, result)
+        return TrialScheduler.CONTINUE if should_continue else TrialScheduler.STOP
 
 
-class _Undertaker(ray.tune.Callback):
-    """A point whose process dies cannot release what its workers held, and the next would wait for it in vain."""
-
-    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        if group := trial.last_result.get("group"):
-            remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
-
-    on_trial_recover = on_trial_error
-
-
-class _WhenAsked(ray.tune.Stopper):
-    def __init__(self, sweep: _Sweep) -> None:
-        self.sweep = sweep
+class _StopWhenAsked(ray.tune.Stopper):
+    def __init__(self, link: _SearchLink) -> None:
+        self.link = link
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return False
 
     def stop_all(self) -> bool:
-        return self.sweep.should_stop()
+        return self.link.search.should_stop()
 
 
-def tune(
-    points: Iterator[list[tuple[Trial, Job]]],
-    ledger: SweepFolder,
-    settings: SweepSettings,
-    cluster: Cluster,
-    concurrency: int,
-    changed: Callable[[Trial], None],
-    should_stop: Callable[[], bool],
-) -> None:
-    crew, trains_inside = cluster.crew, cluster.settings.workers == 0
-    sweep = _Sweep(points, ledger, settings, crew, changed, should_stop)
-    # A point that only drives Ray Train takes no CPU from its workers, and stays on this node, which is no spot one.
-    resources = crew.resources if trains_inside else {f"node:{ray.util.get_node_ip_address()}": 0.001}
-    scratch = ledger.place / ".tune"
-    with patch.dict(os.environ, _ENVIRONMENT):
-        try:
-            ray.tune.Tuner(
-                ray.tune.with_resources(_Point, ray.tune.PlacementGroupFactory([resources])),
-                tune_config=ray.tune.TuneConfig(
-                    search_alg=_Points(sweep),
-                    scheduler=_Judge(sweep),
-                    num_samples=-1,
-                    max_concurrent_trials=concurrency,
-                    reuse_actors=True,
-                    trial_dirname_creator=lambda trial: trial.trial_id,
-                ),
-                run_config=ray.tune.RunConfig(
-                    name=scratch.name,
-                    storage_path=ledger.place.path,
-                    storage_filesystem=ledger.place.filesystem,
-                    stop=_WhenAsked(sweep),
-                    failure_config=ray.tune.FailureConfig(max_failures=cluster.settings.max_failures),
-                    checkpoint_config=ray.tune.CheckpointConfig(checkpoint_at_end=False),
-                    callbacks=[_Undertaker()],
-                    verbose=0,
-                ),
-            ).fit()
-        finally:
-            scratch.remove()
+class _ReleaseOrphanedWorkers(ray.tune.Callback):
+    """Releases the placement group of a point whose actor died. The next point would wait for that room for ever."""
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        group_id = trial.last_result.get("placement_group")
+        if group_id:
+            remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group_id)))
+
+    on_trial_recover = on_trial_error

@@ -1,20 +1,22 @@
-"""Seeing a sweep through, from its space to its winner."""
+"""Runs a whole sweep: prepares its data, opens or resumes its folder, runs its trials, and shows the best."""
 
 import itertools
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from rich.live import Live
 from rich.table import Table
 
 from raylm import terminal
-from raylm.artifacts.sweep_folder import SweepFolder, Trial
+from raylm.artifacts.sweep_folder import BEST_RECIPE, TRIALS_TABLE, SweepFolder, Trial
 from raylm.cluster.session import Cluster
 from raylm.drivers.jobs import JobBuilder
 from raylm.drivers.stopping import stop_requests
-from raylm.drivers.sweep.points import Datasets, pending, trial_settings
-from raylm.drivers.sweep.points import identity as sweep_identity
+from raylm.drivers.sweep.datasets import Datasets
+from raylm.drivers.sweep.points import pending_points, sweep_identity, trial_settings
 from raylm.errors import RaylmError, Stopped
 from raylm.settings import recipe
 from raylm.settings.config import seconds_in
@@ -23,85 +25,145 @@ from raylm.storage import Place, digest, storage_root
 from raylm.storage.lock import locked
 from raylm.terminal import cell, command, facts, plural, say, short, show, table
 
-LIVE_ROWS = 20
+LIVE_ROWS = 20  # The table that is redrawn during a sweep must fit on a screen.
+_DIGEST_CHARACTERS = 8  # How much of the identity's hash goes into a default folder name.
 
 
 def sweep(space: Space) -> SweepFolder:
+    """Run the trials that have not ended yet. Raise `Stopped` if asked to stop, or `RaylmError` if none completes."""
     base = recipe.load(space.base, trial_settings(space.base))
     if JobBuilder.of(base).source is not None:
+        # Find mistakes in the user's own family now. `run.dir` is left out because it names a sweep, not a run.
         JobBuilder.of(recipe.load(base, {"run.dir": None})).check()
     facts({"Output": base.run.dir or storage_root() / "runs"})
+
     with Cluster(base.cluster, needs_ray=True) as cluster:
         cluster.check()
         datasets = Datasets()
-        datasets.prepare_for(space, cluster.map)
-        space = datasets.fair_space(space)
+        datasets.prepare_all(space, cluster.map)
+        space = datasets.with_comparable_metric(space)
+
         identity = sweep_identity(space, datasets)
-        place = Place.of(base.run.dir or str(storage_root() / f"runs/sweep-{space.name}-{digest(identity)[:8]}"))
+        default_name = f"sweep-{space.name}-{digest(identity)[:_DIGEST_CHARACTERS]}"
+        place = Place.of(base.run.dir or str(storage_root() / "runs" / default_name))
         with locked(place):
-            ledger = SweepFolder.open(place, identity, space.metric, space.sign)
-            done = sum(trial.status != "unfinished" for trial in ledger.trials)
-            say(
-                f"Resuming the sweep {place}: {done} trials are over."
-                if ledger.trials
-                else f"Starting the sweep {place}"
-            )
-            _search(space, ledger, datasets, cluster)
-    _conclude(ledger)
-    return ledger
+            folder = SweepFolder.open(place, identity, metric=space.metric, sign=space.sign)
+            _announce(folder)
+            _run_trials(space, folder, datasets, cluster)
+
+    _show_summary(folder)
+    return folder
 
 
-def _search(space: Space, ledger: SweepFolder, datasets: Datasets, cluster: Cluster) -> None:
-    def changed(trial: Trial) -> None:
-        ledger.save()
-        values = ", ".join(f"{key}={cell(value)}" for key, value in trial.values.items())
-        score = f" at step {trial.steps:,}, {ledger.metric} {trial.score:.4f}" if trial.score is not None else ""
-        say(f"{trial.name} ({values}) {trial.status}{score}{f': {trial.reason}' if trial.reason else ''}")
-
-    points = pending(space, ledger, datasets, changed)
-    if not (first := next(points, None)):
+def _announce(folder: SweepFolder) -> None:
+    if not folder.trials:
+        say(f"Starting the sweep {folder.place}")
         return
-    cluster.connect(log_to=ledger.place)
-    from raylm.cluster.tuning import tune
+    ended = [trial for trial in folder.trials if trial.status != "unfinished"]
+    say(f"Resuming the sweep {folder.place}: {len(ended)} trials are over.")
 
-    crew, is_late = cluster.crew, threading.Event()
-    concurrency = min(crew.capacity // crew.most or 1, space.sweep.concurrency or space.size, space.size)
+
+def _run_trials(space: Space, folder: SweepFolder, datasets: Datasets, cluster: Cluster) -> None:
+    on_trial_end = partial(_save_and_announce, folder)
+    points = pending_points(space, folder, datasets, on_trial_end)
+    first_point = next(points, None)
+    if first_point is None:  # Nothing is left to train, so Ray need not start.
+        return
+
+    cluster.connect(log_to=folder.place)
+    # These two import Ray Tune.
+    from raylm.cluster import tuning
+    from raylm.drivers.sweep.search import SweepSearch
+
+    resources = cluster.worker_resources
+    points_that_fit = max(1, resources.capacity // resources.max_workers)
+    concurrency = min(points_that_fit, space.sweep.concurrency or space.size, space.size)
     say(f"Trying {plural(space.size, 'point')}, {concurrency} at a time.")
-    with ExitStack() as stack:
-        stop = stack.enter_context(stop_requests(ledger.place))
-        if space.sweep.time:
-            timer = threading.Timer(seconds_in(space.sweep.time), is_late.set)
-            stack.callback(timer.cancel)
-            timer.start()
-        if terminal.progress_console.is_terminal:
-            console = terminal.progress_console
-            live = Live(get_renderable=lambda: _table(ledger.rows()[:LIVE_ROWS]), console=console, transient=True)
-            stack.enter_context(live)
-        stack.callback(ledger.save)
-        points = itertools.chain([first], points)
-        tune(points, ledger, space.sweep, cluster, concurrency, changed, lambda: stop.is_set() or is_late.is_set())
+
+    with stop_requests(folder.place) as stop, _time_budget(space.sweep.time) as out_of_time, _live_table(folder):
+        search = SweepSearch(
+            itertools.chain([first_point], points),
+            folder,
+            space.sweep,
+            train=cluster.train_function(),
+            on_trial_end=on_trial_end,
+            should_stop=lambda: stop.is_set() or out_of_time.is_set(),
+        )
+        try:
+            tuning.tune(search, cluster, concurrency=concurrency, scratch=folder.place / ".tune")
+        finally:
+            folder.save()
+
     if stop.is_set():
-        raise Stopped(f"Stopped. The same command resumes {ledger.place}.")
-    if is_late.is_set():
+        raise Stopped(f"Stopped. The same command resumes {folder.place}.")
+    if out_of_time.is_set():
         say(f"The budget of {space.sweep.time} is spent. The same command would go on.")
 
 
-def _table(rows: list[dict[str, Any]]) -> Table:
+@contextmanager
+def _time_budget(budget: str | None) -> Iterator[threading.Event]:
+    """Yield an event that is set once a time such as "2h" has passed. Without a budget, it is never set."""
+    is_spent = threading.Event()
+    if not budget:
+        yield is_spent
+        return
+
+    timer = threading.Timer(seconds_in(budget), is_spent.set)
+    timer.start()
+    try:
+        yield is_spent
+    finally:
+        timer.cancel()
+
+
+@contextmanager
+def _live_table(folder: SweepFolder) -> Iterator[None]:
+    """On a terminal, keep redrawing a table of the best trials for the length of the block."""
+    console = terminal.progress_console
+    if not console.is_terminal:
+        yield
+        return
+    with Live(get_renderable=lambda: _trials_table(folder.rows()[:LIVE_ROWS]), console=console, transient=True):
+        yield
+
+
+def _save_and_announce(folder: SweepFolder, trial: Trial) -> None:
+    folder.save()
+    line = f"{trial.name} ({_describe_values(trial)}) {trial.status}"
+    if trial.score is not None:
+        line += f" at step {trial.steps:,}, {folder.metric} {trial.score:.4f}"
+    if trial.reason:
+        line += f": {trial.reason}"
+    say(line)
+
+
+def _show_summary(folder: SweepFolder) -> None:
+    show(_trials_table(folder.rows()))
+    best = folder.best()
+    if best is None:
+        reasons = [trial.reason for trial in folder.trials if trial.reason]
+        advice = f"The first reason: {reasons[0]}" if reasons else "Allow more time."
+        raise RaylmError(f"No trial completed. {advice}")
+
+    print()
+    summary = {
+        "Best": f"{best.name}: {_describe_values(best)}",
+        "Trials": folder.place / TRIALS_TABLE,
+        "Train it": command("pretrain", folder.place / BEST_RECIPE),
+    }
+    facts(summary, terminal.result_console)
+
+
+def _trials_table(rows: list[dict[str, Any]]) -> Table:
+    """Lay out the rows of `SweepFolder.rows` for a screen: without the long reasons, and with short numbers."""
     for row in rows:
         del row["reason"]
-        row |= {key: row[key] and short(row[key]) for key in ("parameters", "flops")}
-    return table(list(rows[0]) if rows else [], [list(row.values()) for row in rows])
+        for column in ("parameters", "flops"):
+            if row[column]:
+                row[column] = short(row[column])
+    header = list(rows[0]) if rows else []
+    return table(header, [list(row.values()) for row in rows])
 
 
-def _conclude(ledger: SweepFolder) -> None:
-    show(_table(ledger.rows()))
-    if not (best := ledger.best()):
-        reasons = [trial.reason for trial in ledger.trials if trial.reason]
-        raise RaylmError(f"No trial completed. {f'The first reason: {reasons[0]}' if reasons else 'Allow more time.'}")
-    print()
-    lines = {
-        "Best": f"{best.name}: {', '.join(f'{key}={cell(value)}' for key, value in best.values.items())}",
-        "Trials": ledger.place / "trials.csv",
-        "Train it": command("pretrain", ledger.place / "best.yaml"),
-    }
-    facts(lines, terminal.result_console)
+def _describe_values(trial: Trial) -> str:
+    return ", ".join(f"{key}={cell(value)}" for key, value in trial.values.items())

@@ -1,4 +1,8 @@
-"""Optuna's next point. The study is rebuilt from the ledger each time, so a resumed sweep has no other state."""
+"""Asks Optuna's TPE sampler for a sweep's next point.
+
+The study is rebuilt from the sweep folder for each point, so a resumed sweep needs no other state. Optuna sees a listed
+value as its index in the list, because a value may itself be a list, which Optuna does not support.
+"""
 
 import statistics
 from typing import Any
@@ -10,28 +14,47 @@ from optuna.trial import TrialState, create_trial
 from raylm.artifacts.sweep_folder import SweepFolder
 from raylm.settings.space import Dimension, Point, Space
 
-RANDOM_POINTS = 5  # Before it has anything to learn from.
+RANDOM_POINTS = 5  # Points are drawn at random until the sampler has this many results to learn from.
+_SEED_STRIDE = 1_000_003  # More than any sweep has points, so that sweeps with nearby seeds share no draws.
+_SEED_LIMIT = 2**32  # NumPy takes seeds below this.
+
+
+def suggest(space: Space, folder: SweepFolder, number: int) -> Point:
+    """Return the values of the point with this number, chosen in the light of all points that have ended."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    seed = (space.sweep.seed * _SEED_STRIDE + number) % _SEED_LIMIT
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=RANDOM_POINTS, seed=seed))
+    distributions = {key: _distribution(dimension) for key, dimension in space.search.items()}
+
+    for point, trials in folder.points().items():
+        if any(trial.status == "unfinished" for trial in trials):
+            continue
+        params = {key: _to_param(space.search[key], value) for key, value in trials[0].values.items()}
+        scores = folder.scores(point)
+        if scores:
+            state = TrialState.COMPLETE
+            loss = folder.sign * statistics.mean(scores)
+        else:  # The point failed or was stopped. Reporting it as pruned teaches the sampler to avoid such values.
+            state = TrialState.PRUNED
+            loss = None
+        study.add_trial(create_trial(state=state, value=loss, params=params, distributions=distributions))
+
+    suggested = study.ask(distributions).params
+    return {key: _from_param(space.search[key], param) for key, param in suggested.items()}
 
 
 def _distribution(dimension: Dimension) -> BaseDistribution:
-    if not dimension.bounds:  # By index, since a value may be a list.
+    if not dimension.bounds:
         return CategoricalDistribution(range(len(dimension.listed or [])))
+    low, high = dimension.bounds
     if dimension.integer:
-        return IntDistribution(*dimension.bounds)
-    return FloatDistribution(*dimension.bounds, log=bool(dimension.log_uniform))
+        return IntDistribution(low, high)
+    return FloatDistribution(low, high, log=bool(dimension.log_uniform))
 
 
-def suggest(space: Space, ledger: SweepFolder, number: int) -> Point:
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    distributions = {key: _distribution(dimension) for key, dimension in space.search.items()}
-    listed: dict[str, Any] = {key: dimension.listed for key, dimension in space.search.items() if dimension.listed}
-    seed = (space.sweep.seed * 1_000_003 + number) % 2**32
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=RANDOM_POINTS, seed=seed))
-    for point, trials in ledger.points().items():
-        if all(trial.status != "unfinished" for trial in trials):
-            params = {key: listed[key].index(it) if key in listed else it for key, it in trials[0].values.items()}
-            scores = ledger.scores(point)
-            value = ledger.sign * statistics.mean(scores) if scores else None
-            state = TrialState.COMPLETE if scores else TrialState.PRUNED  # It learns to avoid what fails, too.
-            study.add_trial(create_trial(state=state, value=value, params=params, distributions=distributions))
-    return {key: listed[key][it] if key in listed else it for key, it in study.ask(distributions).params.items()}
+def _to_param(dimension: Dimension, value: Any) -> Any:
+    return dimension.listed.index(value) if dimension.listed else value
+
+
+def _from_param(dimension: Dimension, param: Any) -> Any:
+    return dimension.listed[param] if dimension.listed else param

@@ -1,0 +1,138 @@
+"""What each Ray Train worker runs: it enters the process group, calls the training loop, and reports to the mailbox.
+
+The driver imports this module in order to name `run_worker`, so torch is imported only inside the functions.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+import ray.train
+from ray.train import Checkpoint, CheckpointUploadMode
+
+from raylm.artifacts.job import Job
+from raylm.cluster.mailbox import LoopEnded, WorkerArrived, WorkerFailed
+from raylm.errors import RaylmError
+from raylm.storage import Place
+from raylm.training.events import Event, Hooks, Stepped
+
+if TYPE_CHECKING:
+    from raylm.training.distributed import ProcessGroup
+
+PROGRESS_INTERVAL_SECONDS = 0.5  # Often enough for a progress bar. Steps can be far more frequent.
+# The errors that a worker sees when another worker dies or hardware fails. A restart can fix these and no others.
+_TRANSIENT_ERROR = re.compile(r"gloo/transport|Connection (closed|reset)|NCCL|ECC error|unspecified launch failure")
+
+
+def run_worker(job: Job, mailbox: Any, rendezvous_file: str | None) -> None:
+    """Train as one rank. Without a `rendezvous_file`, Ray Train must have formed the process group already."""
+    from ray.train.torch import get_device
+
+    from raylm.training import loop
+    from raylm.training.distributed import ProcessGroup
+
+    train_context = ray.train.get_context()
+    process_group = ProcessGroup(get_device(), train_context.get_world_rank(), train_context.get_world_size())
+
+    runtime_context = ray.get_runtime_context()
+    mailbox.post.remote(WorkerArrived(runtime_context.get_node_id(), runtime_context.get_placement_group_id() or ""))
+    # The loop asks after every step whether to stop. Looking at this future costs no call to the mailbox.
+    stop_request = mailbox.wait_for_stop.remote().future()
+    hooks = Hooks(_EventSender(mailbox), stop_request.done, _report_checkpoint)
+
+    try:
+        if rendezvous_file:
+            _init_process_group(process_group, rendezvous_file)
+        _keep_gloo_from_preempting()
+        finished = loop.train(job, process_group, hooks)
+    except Exception as error:
+        fatal_error = _as_fatal_error(error, process_group.rank)
+        if fatal_error:
+            ray.get(mailbox.post.remote(WorkerFailed(fatal_error)))  # Wait for delivery, since this worker will end.
+        raise
+
+    if process_group.is_rank_zero:
+        ray.get(mailbox.post.remote(LoopEnded(finished)))
+
+
+class _EventSender:
+    """Posts the loop's events to the mailbox, but leaves out steps that closely follow the last one posted."""
+
+    def __init__(self, mailbox: Any) -> None:
+        self.mailbox = mailbox
+        self.step_sent_at = 0.0
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Stepped):
+            now = time.monotonic()
+            if now - self.step_sent_at < PROGRESS_INTERVAL_SECONDS:
+                return
+            self.step_sent_at = now
+        self.mailbox.post.remote(event)
+
+
+def _init_process_group(process_group: ProcessGroup, rendezvous_file: str) -> None:
+    """Do what TorchTrainer would: make this worker's GPU the current one, and connect to the other ranks."""
+    import torch
+    import torch.distributed as dist
+
+    on_gpu = process_group.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(process_group.device)
+    if process_group.world_size > 1:
+        dist.init_process_group(
+            backend="nccl" if on_gpu else "gloo",
+            init_method=f"file://{rendezvous_file}",
+            rank=process_group.rank,
+            world_size=process_group.world_size,
+        )
+
+
+def _keep_gloo_from_preempting() -> None:
+    """Give gloo's socket threads Linux's batch scheduling policy, under which they preempt no other thread.
+
+    Otherwise such a thread preempts the sending thread and then spins on a lock that the sender holds. On busy cores,
+    that costs every all-reduce a whole time slice.
+    """
+    for name_file in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):
+            if name_file.read_bytes().startswith(b"gloo_tcp_loop"):
+                thread_id = int(name_file.parent.name)
+                os.sched_setscheduler(thread_id, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _as_fatal_error(error: Exception, rank: int) -> RaylmError | None:
+    """Return the error with which the run should end, or None if a restart may help."""
+    if isinstance(error, RaylmError):
+        return error
+    if is_transient(error):
+        return None
+    details = "".join(traceback.format_exception(error))
+    return RaylmError(f"Worker {rank} failed in a way that a restart would repeat.\n{details}")
+
+
+def is_transient(error: Exception) -> bool:
+    """Return whether the error comes from a lost peer or failing hardware, and not from a bug."""
+    import torch.distributed as dist
+
+    if isinstance(error, dist.DistError | ray.exceptions.RayError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_TRANSIENT_ERROR.search(str(error)))
+
+
+def _report_checkpoint(place: Place, step: int) -> None:
+    """Tell Ray Train about a checkpoint that the loop has already written. Every rank must call this."""
+    is_rank_zero = ray.train.get_context().get_world_rank() == 0
+    ray.train.report(
+        {"step": step},
+        checkpoint=Checkpoint(place.path, place.filesystem) if is_rank_zero else None,
+        checkpoint_upload_mode=CheckpointUploadMode.NO_UPLOAD,
+        delete_local_checkpoint_after_upload=False,
+    )

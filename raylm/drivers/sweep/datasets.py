@@ -1,0 +1,116 @@
+"""Prepares the datasets of a sweep, and makes sure that trials on different datasets can be compared.
+
+A sweep may search data settings, the tokenizer among them. Its scores mean something only if every trial is
+validated on the same text, and in the same unit.
+"""
+
+import itertools
+from dataclasses import replace
+
+from raylm.data.build.prepare import Mapper
+from raylm.data.dataset import Dataset
+from raylm.drivers.jobs import JobBuilder
+from raylm.errors import UserError
+from raylm.settings.space import Point, Space
+from raylm.terminal import say
+
+BITS_PER_BYTE = "val/bits_per_byte"
+_LOADING_SETTINGS = {"seq_len", "stride", "seed"}  # These change how a dataset is read, but not what is prepared.
+_TOKENIZER_SETTINGS = ("data.tokenizer", "data.vocab_size")
+# A validation split that is the tail of a corpus is cut at a token count, so its text differs a little between
+# tokenizers. Two splits count as the same if their sizes in bytes differ by at most this fraction.
+_VALIDATION_BYTES_TOLERANCE = 1 / 20
+
+
+class Datasets:
+    """The prepared datasets of one sweep. Points with the same data settings share one."""
+
+    def __init__(self) -> None:
+        self.prepared: dict[str, Dataset] = {}
+
+    @property
+    def first(self) -> Dataset:
+        return next(iter(self.prepared.values()))
+
+    def get_or_prepare(self, builder: JobBuilder, mapper: Mapper = map) -> Dataset:
+        data_settings = builder.config.data.model_dump_json(exclude=_LOADING_SETTINGS)
+        key = f"{data_settings} {builder.config.train.init_from}"  # Initial weights bring their own tokenizer.
+        if key not in self.prepared:
+            dataset = builder.prepare(mapper)
+            if self.prepared and not _have_same_validation_split(dataset, self.first):
+                raise UserError(
+                    "The searched data settings change the validation split, so the trials could not be compared. "
+                    "Fix the split with data.validation_path, and search nothing that filters it."
+                )
+            self.prepared[key] = dataset
+        return self.prepared[key]
+
+    def prepare_all(self, space: Space, mapper: Mapper) -> None:
+        """Prepare every point's dataset before any trial starts, so Ray Data never waits for CPUs that trials hold."""
+        errors = []
+        for point in _points_to_prepare(space):
+            try:
+                builder = JobBuilder.of(space.config(point))
+            except UserError as error:  # The values do not go together. The point's trial will record that.
+                errors.append(error)
+                continue
+            self.get_or_prepare(builder, mapper)
+
+        if not self.prepared:
+            raise UserError(f"No point of this space can be trained. The first: {errors[0]}")
+
+    def with_comparable_metric(self, space: Space) -> Space:
+        """Return the space with a metric that can rank all its trials, or raise a `UserError` if there is none.
+
+        A loss per token does not compare across tokenizers, so such a sweep is ranked by bits per byte.
+        """
+        if space.metric.startswith("val/") and not self.first.shards_of("validation"):
+            raise UserError(f"There is no validation split for {space.metric}. Raise data.validation_fraction.")
+
+        tokenizers = {_tokenizer_hash(dataset) for dataset in self.prepared.values()}
+        tokenizers_differ = len(tokenizers) > 1 or any(key in space.search for key in _TOKENIZER_SETTINGS)
+        ignores_tokenizer = space.metric == BITS_PER_BYTE or space.metric.startswith("perf/")
+        if not tokenizers_differ or ignores_tokenizer:
+            return space
+
+        has_bits_per_byte = space.base.model.layout(self.first.vocabulary.is_text) == "windows"
+        if space.metric != "val/loss" or not has_bits_per_byte:
+            raise UserError(
+                f"The trials' tokenizers differ, so {space.metric} cannot compare them. Only {BITS_PER_BYTE} can, "
+                "which causal models of text have."
+            )
+        say(f"The trials' tokenizers differ, so they are ranked by {BITS_PER_BYTE}.")
+        return replace(space, metric=BITS_PER_BYTE)
+
+
+def _points_to_prepare(space: Space) -> list[Point]:
+    if space.sweep.method != "optuna":
+        return [space.point(number) for number in range(space.size)]
+
+    # Optuna's points are not known yet, but the listed values that it may pick are. A range contributes one draw.
+    drawn = space.point(0)
+    candidates = {
+        key: dimension.listed or [drawn[key]] for key, dimension in space.search.items() if key.startswith("data.")
+    }
+    combinations = itertools.product(*candidates.values())
+    return [dict(zip(candidates, values, strict=True)) for values in combinations]
+
+
+def _have_same_validation_split(dataset: Dataset, reference: Dataset) -> bool:
+    if _tokenizer_hash(dataset) == _tokenizer_hash(reference):
+        return _validation_hashes(dataset) == _validation_hashes(reference)
+
+    totals = dataset.totals("validation")
+    reference_totals = reference.totals("validation")
+    if totals["documents"] != reference_totals["documents"]:
+        return False
+    difference = abs(totals["bytes"] - reference_totals["bytes"])
+    return difference <= _VALIDATION_BYTES_TOLERANCE * reference_totals["bytes"]
+
+
+def _tokenizer_hash(dataset: Dataset) -> str:
+    return dataset.manifest["tokenizer"]["hash"]
+
+
+def _validation_hashes(dataset: Dataset) -> list[str]:
+    return [shard.hash for shard in dataset.shards_of("validation")]
