@@ -1,4 +1,4 @@
-"""Real Ray processes on loopback, and raylm as a process of its own. Only what is started here is ever ended."""
+"""Real Ray clusters on loopback, and raylm as a process of its own. Only processes started here are ever ended."""
 
 import os
 import shutil
@@ -14,8 +14,23 @@ import psutil
 
 from tests.support import ROOT, free_port, wait_until
 
-# The tests' gpt, which waits at a step for as long as a file `hold-STEP` exists, and says so by `held-STEP-PID`.
-GATED = """
+# Most of a Ray test's time goes into starting Python processes, each of which imports Ray, and into waiting for polls.
+FAST_RAY = {
+    # Ray Train cannot use the idle workers that Ray starts in advance, because it sets environment variables.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",
+    # A killed node refuses these checks at once. A busy one still has the usual timeout in which to answer.
+    "RAY_health_check_initial_delay_ms": "0",
+    "RAY_health_check_period_ms": "200",
+    "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+}
+
+# The tests' gpt with gates. It waits at a step for as long as a file `hold-STEP` exists, and shows that it is waiting
+# with a file `held-STEP-PID`. It raises an error at a step for which there is a file `bug-STEP`.
+GATED_FAMILY = """
 import os, pathlib, time
 from raylm.models.gpt import GPT
 from raylm.models.settings import GPTSettings
@@ -35,8 +50,8 @@ class Gated(GPT):
         return False
 """
 
-# A further node of one CPU, started as Ray's own test clusters do: `ray start` joins no head that is on loopback.
-NODE = """
+# Starts a further node of one CPU in the way that Ray's own tests do. `ray start` cannot join a head on loopback.
+NODE_SCRIPT = """
 import sys, time
 from ray._private.node import Node
 from ray._private.parameter import RayParams
@@ -49,9 +64,11 @@ time.sleep(3600)
 
 
 class Gates:
+    """Holds a run at the given steps, so that a test can disturb it at a known moment."""
+
     def __init__(self, *steps):
         self.folder = Path(tempfile.mkdtemp(dir=".")).absolute()
-        (self.folder / "gated.py").write_text(GATED)
+        (self.folder / "gated.py").write_text(GATED_FAMILY)
         for step in steps:
             (self.folder / f"hold-{step}").touch()
 
@@ -60,28 +77,46 @@ class Gates:
         return {"model.family": f"{self.folder}/gated.py:Gated", "model.gates": str(self.folder)}
 
     def reached(self, step, workers, command):
-        """The processes that wait at the step."""
+        """Wait until that many workers are held at the step, and return their processes."""
 
-        def held():
+        def held_processes():
             assert command.process.poll() is None, command.output
             files = list(self.folder.glob(f"held-{step}-*"))
-            return len(files) >= workers and [psutil.Process(int(it.name.split("-")[2])) for it in files]
+            if len(files) < workers:
+                return None
+            return [psutil.Process(int(file.name.split("-")[2])) for file in files]
 
-        return wait_until(held)
+        return wait_until(held_processes)
 
     def open(self, step):
         (self.folder / f"hold-{step}").unlink()
+
+    def add_bug(self, step):
+        (self.folder / f"bug-{step}").touch()
+
+    def remove_bug(self, step):
+        (self.folder / f"bug-{step}").unlink()
 
 
 class Command:
     """A process whose descendants are known by a mark in their environment, even after their parent's death."""
 
-    def __init__(self, *words, cwd=None, **environment):
+    def __init__(self, *words, cwd=None, fast_ray=True, **variables):
         self.mark = uuid.uuid4().hex
         self.log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
-        environment = os.environ | environment | {"TEST_MARK": self.mark, "SPT_NOENV": "1"}
+
+        environment = dict(os.environ)
+        if fast_ray:
+            environment.update(FAST_RAY)
+        # Without SPT_NOENV, a Ray process overwrites its visible environment, and the mark, when it sets its title.
+        environment.update(variables, TEST_MARK=self.mark, SPT_NOENV="1")
         self.process = subprocess.Popen(
-            list(map(str, words)), cwd=cwd, env=environment, stdout=self.log, stderr=self.log, start_new_session=True
+            [str(word) for word in words],
+            cwd=cwd,
+            env=environment,
+            stdout=self.log,
+            stderr=self.log,
+            start_new_session=True,
         )
 
     def __enter__(self):
@@ -95,10 +130,12 @@ class Command:
         return Path(self.log.name).read_text()
 
     def says(self, text):
+        """Wait until the text appears in the output."""
         wait_until(lambda: text in self.output or self.process.poll() is not None)
         assert text in self.output, self.output
 
-    def family(self):
+    def processes(self):
+        """Return the command's own process and all its descendants that are alive."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -107,23 +144,23 @@ class Command:
         return found
 
     def ends_with(self, status):
-        """And leaves no process behind."""
+        """Check that the command ends with this status and leaves no process behind. Return its output."""
         assert self.process.wait(400) == status, self.output
-        with suppress(AssertionError):
-            wait_until(lambda: not self.family(), 60)
-        assert not [process.cmdline() for process in self.family()]
+        with suppress(AssertionError):  # The next assertion names the processes.
+            wait_until(lambda: not self.processes(), 60)
+        assert not [process.cmdline() for process in self.processes()]
         return self.output
 
     def kill(self):
-        while family := self.family():
-            for process in family:
+        while processes := self.processes():
+            for process in processes:
                 with suppress(psutil.Error):
                     process.kill()
         self.process.wait()
 
 
-def raylm_command(*words, **environment):
-    return Command(sys.executable, "-m", "raylm", *words, **environment)
+def raylm_command(*words, **options):
+    return Command(sys.executable, "-m", "raylm", *words, **options)
 
 
 def is_listening(port):
@@ -132,53 +169,67 @@ def is_listening(port):
 
 
 class LocalCluster:
-    """A head that was started in a stand-in for the checkout, with token authentication on."""
+    """A head node with token authentication, started in a folder that stands in for the user's checkout."""
 
     def __init__(self, cpus, *options, port=None, **environment):
-        self.checkout = Path(tempfile.mkdtemp(prefix="raylm-"))  # Short, since Ray's socket paths must be.
+        self.checkout = Path(tempfile.mkdtemp(prefix="raylm-"))  # Ray's socket paths must be short.
         shutil.copytree(ROOT / "pipelines", self.checkout / "pipelines")
-        self.address, self.dashboard = f"127.0.0.1:{port or free_port()}", free_port()
+        port = port or free_port()
+        self.address = f"127.0.0.1:{port}"
+        self.dashboard_port = free_port()
         self.nodes = []
+
         if not (Path.home() / ".ray/auth_token").exists():
             subprocess.run(["ray", "get-auth-token", "--generate"], check=True, capture_output=True)
-        ports = {"port": self.address.split(":")[1], "dashboard-port": self.dashboard, "min-worker-port": 0}
-        ports |= {
-            "max-worker-port": 0,
-            "ray-client-server-port": free_port(),
-            "dashboard-agent-listen-port": free_port(),
-        }
-        options = [*options, *(f"--{name}={port}" for name, port in ports.items()), f"--temp-dir={self.checkout}/ray"]
-        words = ["ray", "start", "--head", "--block", f"--num-cpus={cpus}", "--object-store-memory=200000000", *options]
-        self._start(*words, RAY_health_check_period_ms="1000", **environment)
 
-    def _start(self, *words, **environment):
-        self.nodes.append(Command(*words, cwd=self.checkout, PYTHONUNBUFFERED="1", **environment))
+        head_options = [
+            f"--num-cpus={cpus}",
+            "--object-store-memory=200000000",
+            f"--temp-dir={self.checkout}/ray",
+            # No port is left at its default, so that several clusters can run side by side.
+            f"--port={port}",
+            f"--dashboard-port={self.dashboard_port}",
+            f"--dashboard-agent-listen-port={free_port()}",
+            f"--ray-client-server-port={free_port()}",
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+        ]
+        self._start_node("ray", "start", "--head", "--block", *head_options, *options, **environment)
+
+    def _start_node(self, *words, **environment):
+        node = Command(*words, cwd=self.checkout, PYTHONUNBUFFERED="1", **environment)
+        self.nodes.append(node)
         try:
-            self.nodes[-1].says("Ray runtime started")
+            node.says("Ray runtime started")
         except BaseException:
             self.__exit__()
             raise
-        return self.nodes[-1]
+        return node
 
     def add_node(self):
-        return self._start(sys.executable, "-c", NODE, self.address, RAY_AUTH_MODE="token")
+        return self._start_node(sys.executable, "-c", NODE_SCRIPT, self.address, RAY_AUTH_MODE="token")
 
     def submit(self, *words, working_dir=None):
+        """Start `ray job submit`, which uploads `working_dir` if one is given."""
         upload = ["--working-dir", "."] if working_dir else []
-        address = f"http://127.0.0.1:{self.dashboard}"
-        wait_until(lambda: is_listening(self.dashboard), 60)
+        address = f"http://127.0.0.1:{self.dashboard_port}"
+        wait_until(lambda: is_listening(self.dashboard_port), 60)
         return Command("ray", "job", "submit", *upload, "--", *words, cwd=working_dir, RAY_API_SERVER_ADDRESS=address)
 
     def drain(self, node):
+        """Announce that the node will be preempted, as a cloud does for a spot instance."""
         node_id = node.output.partition("started as")[2].split()[0]
         reason = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot", "--deadline-remaining-seconds=300"]
         subprocess.run(["ray", "drain-node", f"--address={self.address}", f"--node-id={node_id}", *reason], check=True)
 
-    def busy_workers(self):
-        names = ("ray::RayTrainWorker", "ray::TrainController", "ray::Mailbox")
-        with suppress(psutil.Error):
-            return [it for node in self.nodes for it in node.family() if "".join(it.cmdline()).startswith(names)]
-        return True
+    def is_idle(self):
+        """Return whether all the actors of earlier runs have ended."""
+        actor_titles = ("ray::RayTrainWorker", "ray::TrainController", "ray::Mailbox")
+        try:
+            titles = ["".join(process.cmdline()) for node in self.nodes for process in node.processes()]
+        except psutil.Error:  # A process has just ended, so others may be about to.
+            return False
+        return not any(title.startswith(actor_titles) for title in titles)
 
     def __enter__(self):
         return self

@@ -1,4 +1,7 @@
-"""Jobs and runs on a cluster that is there already, and whose nodes come and go."""
+"""Jobs and runs on a cluster that is there already, and whose nodes come and go.
+
+Each start of Ray Train costs many seconds, so a test here checks several things on one run.
+"""
 
 import shutil
 import time
@@ -14,8 +17,10 @@ from tests.support import ROOT, assert_same_weights, column, free_port, results,
 
 pytestmark = pytest.mark.ray
 shared_head = pytest.mark.xdist_group("head")
-FORTY = {"train.steps": 40, "train.checkpoint_every": 10, "train.eval_every": 20}
-PRETRAIN = ["python", "pipelines/pretrain.py"]
+FORTY_STEPS = {"train.steps": 40, "train.checkpoint_every": 10, "train.eval_every": 20}
+# A job whose recipe, corpus and cache all have paths relative to the folder in which it runs.
+PRETRAIN_JOB = ["python", "pipelines/pretrain.py", "mine.yaml", "data.path=corpus.jsonl", "data.cache_dir=null"]
+FAKE_HEAD_ID = "f" * 51 + "00000"  # The id that Ray's fake node provider expects of the head.
 
 
 @pytest.fixture(scope="module")
@@ -26,58 +31,52 @@ def head():
 
 @pytest.fixture
 def cluster(head):
+    """The shared cluster. A test fails if it leaves actors behind there."""
     yield head
-    wait_until(lambda: not head.busy_workers(), 60)
+    wait_until(head.is_idle, 60)
 
 
-def with_relative_paths(workshop, folder):
+def write_job_files(workshop, folder):
+    """Write the corpus and the recipe of PRETRAIN_JOB. The recipe leaves the cluster settings at their defaults."""
     shutil.copy(workshop.corpus, folder / "corpus.jsonl")
-    workshop.recipe_file(name=folder / "mine.yaml")
-    return [*PRETRAIN, "mine.yaml", "data.path=corpus.jsonl", "data.cache_dir=null", "cluster.workers=auto"]
-
-
-@shared_head
-def test_a_job_on_a_head_that_was_started_in_the_checkout(workshop, cluster):
-    """User report 26."""
-    output = cluster.submit(*with_relative_paths(workshop, cluster.checkout)).ends_with(0)
-    (folder,) = (cluster.checkout / "runs").iterdir()
-    assert output.index(f"Output      {folder.parent}") < output.index("Joining the Ray cluster")
-    assert results(raylm.Run(Place.of(folder))) == results(workshop.trained())
-    assert_same_weights(folder / "final", workshop.trained().final)
+    recipe = yaml.safe_load(workshop.config().to_yaml())
+    del recipe["cluster"]
+    recipe.pop("run", None)
+    (folder / "mine.yaml").write_text(yaml.safe_dump(recipe))
 
 
 @shared_head
 def test_a_job_with_a_working_dir_outlives_its_upload(workshop, cluster, tmp_path):
     shutil.copytree(ROOT / "pipelines", "pipelines")
-    words = with_relative_paths(workshop, tmp_path)
-    output = cluster.submit(*words, working_dir=tmp_path).ends_with(0)
+    write_job_files(workshop, tmp_path)
+    output = cluster.submit(*PRETRAIN_JOB, working_dir=tmp_path).ends_with(0)
     (folder,) = (Path.home() / "raylm/runs").iterdir()
     assert f"Output      {folder.parent}" in output
     assert results(raylm.Run(Place.of(folder))) == results(workshop.trained())
     assert_same_weights(folder / "final", workshop.trained().final)
+
     Path(".gitignore").write_text("corpus.jsonl")
-    assert "leaves out all that .gitignore names" in cluster.submit(*words, working_dir=tmp_path).ends_with(1)
+    output = cluster.submit(*PRETRAIN_JOB, working_dir=tmp_path).ends_with(1)
+    assert "leaves out all that .gitignore names" in output
 
 
 @shared_head
-def test_what_can_never_work_is_not_tried_again(workshop, cluster):
-    gates = Gates()
-    words = ["pretrain", workshop.recipe_file(changes=gates.settings), f"cluster.address={cluster.address}"]
-    assert "cluster.workers=9 can never start" in raylm_command(*words, "cluster.workers=9").ends_with(2)
-    (gates.folder / "bug-3").touch()
-    output = raylm_command(*words, "cluster.workers=1").ends_with(1)
-    assert "ZeroDivisionError: a bug in the family" in output and output.count("Training from step 0") == 1
+def test_more_workers_than_can_ever_start_are_rejected(workshop, cluster):
+    words = [workshop.recipe_file(), f"cluster.address={cluster.address}", "cluster.workers=9"]
+    assert "cluster.workers=9 can never start" in raylm_command("pretrain", *words).ends_with(2)
 
 
 @shared_head
 def test_a_whole_run_on_s3(workshop, cluster, s3):
     Place.of(s3("whole/corpus.jsonl")).write(Path(workshop.corpus).read_bytes())
     places = [
-        f"{key}={s3(f'whole/{name}')}"
-        for key, name in [("data.path", "corpus.jsonl"), ("data.cache_dir", "cache"), ("run.dir", "run")]
+        f"data.path={s3('whole/corpus.jsonl')}",
+        f"data.cache_dir={s3('whole/cache')}",
+        f"run.dir={s3('whole/run')}",
     ]
     words = ["pretrain", workshop.recipe_file(), *places, f"cluster.address={cluster.address}", "cluster.workers=1"]
     raylm_command(*words).ends_with(0)
+
     run = raylm.Run(Place.of(s3("whole/run")))
     assert results(run) == results(workshop.trained())
     assert_same_weights(run.final, workshop.trained().final)
@@ -85,64 +84,96 @@ def test_a_whole_run_on_s3(workshop, cluster, s3):
 
 
 @shared_head
-def test_a_run_shrinks_and_grows_with_its_cluster(workshop, cluster):
-    """A node is lost without warning, another comes, and that one is preempted."""
-    gates, node = Gates(15, 23, 32), cluster.add_node()
-    words = [workshop.recipe_file(changes=FORTY | gates.settings), "run.dir=out", "cluster.workers=[1,2]"]
-    with raylm_command("pretrain", *words, f"cluster.address={cluster.address}", "cluster.max_failures=1") as command:
+def test_a_run_shrinks_and_grows_with_its_cluster_but_a_bug_is_not_retried(workshop, cluster, cli):
+    """A node is lost without warning, another comes, and that one is preempted. Then the family raises an error."""
+    gates = Gates(15, 23, 32)
+    gates.add_bug(39)
+    words = ["pretrain", workshop.recipe_file(changes=FORTY_STEPS | gates.settings), "run.dir=out"]
+    elastic = [f"cluster.address={cluster.address}", "cluster.workers=[1,2]", "cluster.max_failures=1"]
+
+    node = cluster.add_node()
+    with raylm_command(*words, *elastic) as command:
         gates.reached(15, 2, command)
         node.kill()
         gates.open(15)
+
         gates.reached(23, 1, command)
         node = cluster.add_node()
         command.says("Saving, then growing")
-        time.sleep(1)
+        time.sleep(1)  # The request to stop has to travel through the mailbox to the workers.
         gates.open(23)
+
         gates.reached(32, 2, command)
         cluster.drain(node)
         command.says("is being taken away")
         time.sleep(1)
         gates.open(32)
-        output = command.ends_with(0)
+        output = command.ends_with(1)
     node.kill()
-    for line in ("step 0 on 2", "step 10 on 1", "step 24 on 2", "step 33 on 1"):
-        assert f"{line} worker" in output
+
+    for start in ("step 0 on 2", "step 10 on 1", "step 24 on 2", "step 33 on 1"):
+        assert output.count(f"{start} worker") == 1, output
+    # The checkpoint at step 33 gave the run its one retry back, so it was the kind of error that ended it.
+    assert "a restart would repeat" in output
+    assert "ZeroDivisionError: a bug in the family" in output
+
+    gates.remove_bug(39)
+    assert cli(*words).status == 0
     run = raylm.Run(Place.of("out"))
     assert column(run, "step") == list(range(1, 41))
-    assert_same_weights(run.final, workshop.train(changes=FORTY).final, 1e-4)
+    assert_same_weights(run.final, workshop.train(changes=FORTY_STEPS).final, 1e-4)
 
 
-def test_a_job_scales_a_cluster_up_from_zero_workers(workshop, tmp_path):
-    port, head_id = free_port(), "f" * 51 + "00000"
-    flags = ["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check", "launch_multiple"]
-    steps = ["initialization", "setup", "head_setup", "worker_setup"]
-    config = {
+def fake_autoscaler_config(port):
+    """A cluster file for a head without CPUs, whose autoscaler starts up to two worker nodes on this machine."""
+    return {
         "cluster_name": "fake",
         "max_workers": 2,
-        **{f"{step}_commands": [] for step in [*steps, "head_start_ray", "worker_start_ray"]},
-        "auth": {},
-        "file_mounts": {},
-        "cluster_synced_files": [],
         "provider": {
             "type": "external",
             "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
             "gcs_address": f"127.0.0.1:{port}",
-            "head_node_id": head_id,
-            **dict.fromkeys(flags, True),
+            "head_node_id": FAKE_HEAD_ID,
+            "use_node_id_as_ip": True,
+            "disable_node_updaters": True,
+            "disable_launch_config_check": True,
+            "launch_multiple": True,
         },
         "head_node_type": "ray.head.default",
         "available_node_types": {
             "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
             "worker": {"resources": {"CPU": 1, "object_store_memory": 10**8}, "node_config": {}, "max_workers": 2},
         },
+        # The autoscaler requires the remaining keys.
+        "auth": {},
+        "file_mounts": {},
+        "cluster_synced_files": [],
+        "initialization_commands": [],
+        "setup_commands": [],
+        "head_setup_commands": [],
+        "worker_setup_commands": [],
+        "head_start_ray_commands": [],
+        "worker_start_ray_commands": [],
     }
-    Path("fake.yaml").write_text(yaml.safe_dump(config))
-    environment = dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], head_id)
-    environment |= {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "RAYLM_WORKERS": "2"}
-    recipe = yaml.safe_load(workshop.config().to_yaml())
-    del recipe["cluster"]  # The cluster's own defaults decide.
-    Path("mine.yaml").write_text(yaml.safe_dump(recipe))
+
+
+def test_a_job_in_the_heads_checkout_scales_the_cluster_up_from_zero_workers(workshop, tmp_path):
+    """As under cluster.yaml, the head was started in the checkout, and its environment gives the number of workers."""
+    port = free_port()
+    Path("fake.yaml").write_text(yaml.safe_dump(fake_autoscaler_config(port)))
+    environment = {
+        "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_ID,
+        "RAY_OVERRIDE_NODE_ID_FOR_TESTING": FAKE_HEAD_ID,
+        "RAY_FAKE_CLUSTER": "1",
+        "RAY_enable_autoscaler_v2": "1",
+        "RAYLM_WORKERS": "2",
+    }
     with LocalCluster(0, f"--autoscaling-config={tmp_path}/fake.yaml", port=port, **environment) as cluster:
-        output = cluster.submit(*PRETRAIN, tmp_path / "mine.yaml", f"run.dir={tmp_path}/out").ends_with(0)
-    assert "Waiting for the autoscaler to make room for 2 workers of 1 CPU" in output
-    assert_same_weights("out/final", workshop.trained(workers=2).final)
+        write_job_files(workshop, cluster.checkout)
+        output = cluster.submit(*PRETRAIN_JOB).ends_with(0)
+
+        (folder,) = (cluster.checkout / "runs").iterdir()
+        assert output.index(f"Output      {folder.parent}") < output.index("Joining the Ray cluster")
+        assert "Waiting for the autoscaler to make room for 2 workers of 1 CPU" in output
+        assert results(raylm.Run(Place.of(folder))) == results(workshop.trained(workers=2))
+        assert_same_weights(folder / "final", workshop.trained(workers=2).final)
