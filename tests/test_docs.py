@@ -3,116 +3,207 @@
 import re
 import runpy
 import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
 import typer
 import yaml
 
+import raylm
 from raylm import cli as command_line
+from raylm.errors import UserError
+from raylm.results.finding import find_model
+from raylm.results.scoring import Scoring
 from raylm.settings import recipe, space
-from tests.support import ROOT
+from raylm.storage import Place
+from tests.support import ROOT, column, sentences
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+OWN_FAMILY = ROOT / "docs/own-family.md"
+TUTORIAL = ROOT / "docs/tutorial.md"
+
+# In running text, a command is meant to be typed if it has a setting or a flag, or names a target of make.
+INLINE_COMMAND = r"`((?:raylm|make) [^`]*[=-][^`]*|make \w+)`"
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+def read(path):
+    return path.read_text(encoding="utf-8")
 
 
-def commands():
+def code_blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", read(page), re.MULTILINE | re.DOTALL)
+
+
+def shell_commands(page):
+    for block in code_blocks(page, "sh"):
+        yield from block.replace("\\\n", "").splitlines()
+
+
+def documented_commands():
     for page in PAGES:
-        for block in blocks(page, "sh"):
-            yield from block.replace("\\\n", "").splitlines()
-        for block in blocks(page, "yaml"):
-            if entrypoint := yaml.safe_load(block).get("spec", {}).get("entrypoint"):
-                yield entrypoint.strip()
-        # In running text, a command with a setting or a flag is meant to be typed.
-        yield from re.findall(r"`((?:raylm|make) [^`]*[=-][^`]*|make \w+)`", page.read_text(encoding="utf-8"))
+        yield from shell_commands(page)
+        yield from re.findall(INLINE_COMMAND, read(page))
+        for block in code_blocks(page, "yaml"):
+            kuberay_entrypoint = yaml.safe_load(block).get("spec", {}).get("entrypoint")
+            if kuberay_entrypoint:
+                yield kuberay_entrypoint.strip()
 
 
-def parse(command, words):
+def parse_arguments(command, words):
     """The arguments of a click command, or of the subcommand that the words name."""
     while hasattr(command, "commands"):
-        command, words = command.commands[words[0]], words[1:]
+        command = command.commands[words[0]]
+        words = words[1:]
     return command.make_context("command", list(words)).params
 
 
-def check(words):
+def check_raylm_command(words, workshop):
+    """Check a command's flags and settings by that command's own rules, without running it."""
+    name = words[0]
+    arguments = parse_arguments(typer.main.get_command(command_line.app), words)
+    if name in ("pretrain", "prepare", "plan"):
+        recipe.load(*command_line._recipe_first(list(arguments["settings"])))
+    elif name == "sweep":
+        space.load(arguments["space"], *arguments["settings"])
+    elif name == "evaluate":
+        # A small trained model stands in for the one that the command names.
+        model = find_model(str(workshop.trained("gpt").path))
+        Scoring.of(model, recipe.parse(arguments["settings"]))
+    elif name == "recipes" and arguments["name"]:
+        recipe.load(arguments["name"])
+
+
+def check_command(words, workshop):
     match words:
-        case ["raylm" | ".venv/bin/raylm", name, *_]:
-            arguments = parse(typer.main.get_command(command_line.app), words[1:])
-            if name in ("pretrain", "prepare", "plan"):
-                recipe.load(*command_line._recipe_first(list(arguments["settings"])))
-            elif name == "sweep":
-                space.load(arguments["space"], *arguments["settings"])
-            elif name == "evaluate":
-                recipe.load("gpt-tiny", *arguments["settings"])
-            elif name == "recipes" and arguments["name"]:
-                recipe.load(arguments["name"])
+        case ["raylm" | ".venv/bin/raylm", *rest]:
+            check_raylm_command(rest, workshop)
         case ["python", "-m", "benchmarks", *rest]:
             from benchmarks.__main__ import NAMES, main
 
             app = typer.Typer()
             app.command()(main)
-            assert set(parse(typer.main.get_command(app), rest)["names"] or ()) <= set(NAMES)
+            names = parse_arguments(typer.main.get_command(app), rest)["names"] or ()
+            assert set(names) <= set(NAMES)
         case ["python", script, *rest]:
+            # A script in pipelines/ takes the arguments of the command with the same name.
             assert (ROOT / script).is_file()
-            check(["raylm", Path(script).stem, *rest])
+            check_raylm_command([Path(script).stem, *rest], workshop)
         case ["ray", *rest]:
-            from ray.scripts.scripts import cli as ray
+            from ray.scripts.scripts import cli as ray_cli
 
-            if entrypoint := parse(ray, rest).get("entrypoint"):
-                check(list(entrypoint))
+            job_entrypoint = parse_arguments(ray_cli, rest).get("entrypoint")
+            if job_entrypoint:
+                check_command(list(job_entrypoint), workshop)
         case ["make", target]:
-            assert f"\n{target}:" in (ROOT / "Makefile").read_text()
-        case ["pip", "install", *wanted]:
-            extras = re.findall(r"\[(.*?)\]", " ".join(wanted))
-            assert all(
-                f"\n{it} = [" in (ROOT / "pyproject.toml").read_text() for it in ",".join(extras).split(",") if it
-            )
+            assert f"\n{target}:" in read(ROOT / "Makefile")
+        case ["pip", "install", *requirements]:
+            known_extras = tomllib.loads(read(ROOT / "pyproject.toml"))["project"]["optional-dependencies"]
+            for extras in re.findall(r"\[(.*?)\]", " ".join(requirements)):
+                assert set(extras.split(",")) <= set(known_extras)
         case ["source", script]:
             assert script == ".venv/bin/activate"
         case _:
             pytest.fail(f"Teach this test to check {words}")
 
 
-@pytest.mark.parametrize("line", sorted(set(commands())))
-def test_a_command_parses(line):
+@pytest.mark.parametrize("line", sorted(set(documented_commands())))
+def test_a_command_parses(line, workshop):
+    # The commands refer to these files.
     for name in ("mine.yaml", "runs/first/config.yaml", "runs/search/best.yaml"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(recipe.load("gpt-tiny").to_yaml())
-    Path("space.yaml").write_text(blocks(ROOT / "docs/sweeps.md", "yaml")[0])
-    check(shlex.split(line.partition(" > ")[0], comments=True))
+    Path("space.yaml").write_text(code_blocks(ROOT / "docs/sweeps.md", "yaml")[0])
+
+    without_redirection = line.partition(" > ")[0]
+    check_command(shlex.split(without_redirection, comments=True), workshop)
+
+
+@pytest.mark.parametrize("setting", ["optim.lr=0.01", "data.tokenizer=byte"])
+def test_an_evaluate_command_fails_the_check_with_a_setting_that_only_pretrain_takes(setting, workshop):
+    check_command(["raylm", "pretrain", "gpt-tiny", setting], workshop)
+    with pytest.raises(UserError, match=setting.partition("=")[0]):
+        check_command(["raylm", "evaluate", "runs/first", setting], workshop)
+
+
+def anchors(page):
+    """The anchors that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", read(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!https://)(.*?)\)", page.read_text(encoding="utf-8")):
+    for link in re.findall(r"\]\((?!https://)(.*?)\)", read(page)):
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
         assert target.exists(), link
         if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], link
+            assert anchor in anchors(target), link
 
 
 def test_the_settings_reference_is_current():
     page = runpy.run_path(str(ROOT / "docs/write_settings.py"))["page"]()
-    assert page == (ROOT / "docs/settings.md").read_text(encoding="utf-8"), "Run `make docs`."
+    assert page == read(ROOT / "docs/settings.md"), "Run `make docs`."
 
 
-def test_the_example_of_an_own_family_learns(cli, workshop):
-    page = ROOT / "docs/own-family.md"
-    Path("mine.py").write_text(blocks(page, "python")[0])
+def train_own_family_example(number, file_name, cli, workshop):
+    """Save the page's Nth example, train it with the Nth command, and check that it learns."""
+    Path(file_name).write_text(code_blocks(OWN_FAMILY, "python")[number])
+    words = shlex.split(code_blocks(OWN_FAMILY, "sh")[number])[1:]
     small = [f"data.path={workshop.corpus}", "data.tokenizer=char", "data.seq_len=24", "train.steps=30"]
-    result = cli(*shlex.split(blocks(page, "sh")[0])[1:], *small, "cluster.workers=0", "run.dir=run")
+    result = cli(*words, *small, "cluster.workers=0", "run.dir=run")
     assert result.status == 0, result.err
-    val = yaml.safe_load(Path("run/report.json").read_text())["val"]
-    assert val["loss"] < val["unigram_loss"] - 1
+
+    run = raylm.Run(Place.of("run"))
+    validation = run.report["val"]
+    assert validation["loss"] < validation["unigram_loss"] - 1
+    return run
+
+
+def test_the_example_of_a_plain_module_learns(cli, workshop):
+    train_own_family_example(0, "mine.py", cli, workshop)
+
+
+def test_the_example_of_a_family_learns_logs_its_metric_and_uses_its_cache(cli, workshop):
+    import torch
+
+    run = train_own_family_example(1, "recurrent.py", cli, workshop)
+    z_losses = column(run, "recurrent/z_loss")
+    assert z_losses and min(z_losses) > 0
+
+    model = raylm.load(run)
+    ids = torch.arange(10)[None]
+    cache = raylm.Cache()
+    with torch.no_grad():
+        in_two_calls = torch.cat([model.module(ids[:, :6], cache), model.module(ids[:, 6:], cache)], dim=1)
+        torch.testing.assert_close(in_two_calls, model.module(ids))
+    assert cache.length == 10
+    assert len(model.generate("the cat", max_tokens=40)) > len("the cat")
+
+
+@pytest.mark.slow
+def test_the_tutorial_leads_from_text_files_to_a_model_in_transformers(cli, capsys):
+    Path("stories").mkdir()
+    for number, text in enumerate(sentences(400)):
+        Path(f"stories/{number}.txt").write_text(text)
+
+    # These settings keep the commands short and Ray out of them.
+    small = ["data.seq_len=16", "data.validation_fraction=0.1", "train.steps=5", "cluster.workers=0"]
+    for line in shell_commands(TUTORIAL):
+        program, *words = shlex.split(line, comments=True)
+        if program != "raylm":
+            continue
+        if words[0] in ("prepare", "plan", "pretrain"):
+            words += small
+        result = cli(*words)
+        assert result.status == 0, result.err
+
+    exec(code_blocks(TUTORIAL, "python")[0], {})
+    assert capsys.readouterr().out.startswith("Once upon a time")
 
 
 @pytest.mark.slow
 def test_the_python_example_runs(capsys):
-    exec(blocks(ROOT / "docs/results.md", "python")[0], {})
+    exec(code_blocks(ROOT / "docs/results.md", "python")[0], {})
     assert "torch.Size([" in capsys.readouterr().out
