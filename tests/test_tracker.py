@@ -1,4 +1,4 @@
-"""Weights & Biases, with the real client offline."""
+"""Weights & Biases, with the real client in offline mode."""
 
 import json
 import subprocess
@@ -8,56 +8,79 @@ import pytest
 
 import raylm
 from raylm.drivers.tracker import tracking
+from raylm.training.step import TrainStep
 
 pytestmark = pytest.mark.slow
 
 
-def leet(*words):
-    return json.loads(subprocess.run(["wandb", "leet", *words], capture_output=True, check=True).stdout)
+def read_offline_log(*arguments):
+    """Query an offline run with `wandb leet`, wandb's own reader for them."""
+    process = subprocess.run(["wandb", "leet", *map(str, arguments)], capture_output=True, check=True)
+    return json.loads(process.stdout)
 
 
 def test_a_crash_and_a_resume_are_one_run_on_the_true_steps(workshop, monkeypatch):
-    """User report 4."""
-    from raylm.training.step import TrainStep
+    """A resume repeats steps 11 to 15. On wandb's own step axis, those would be dropped or shifted."""
+    changes = {
+        "wandb.project": "tests",
+        "train.steps": 20,
+        "train.checkpoint_every": 10,
+        "train.eval_every": 10,
+        "train.sample_every": 1,
+    }
+    config = workshop.config(changes=changes)
+    real_step = TrainStep.step
 
-    changes = {"wandb.project": "tests", "train.steps": 20, "train.checkpoint_every": 10, "train.eval_every": 10}
-    config, step = workshop.config(changes=changes | {"train.sample_every": 1}), TrainStep.step
-    monkeypatch.setattr(
-        TrainStep, "step", lambda self, updates, at, lr: step(self, updates, at, lr) if at < 15 else 1 / 0
-    )
-    with pytest.raises(ZeroDivisionError):
+    def crash_after_15_steps(self, updates, step, lr_scale):
+        if step == 15:
+            raise ZeroDivisionError
+        return real_step(self, updates, step, lr_scale)
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(TrainStep, "step", crash_after_15_steps)
         raylm.pretrain(config)
-    monkeypatch.setattr(TrainStep, "step", step)
     run = raylm.pretrain(config)
-
     assert [record["step"] for record in run.metrics] == list(range(1, 21))
-    files = sorted(Path(run.path).glob("wandb/offline-run-*/*.wandb"))
-    assert [file.name for file in files] == [f"run-{run.record()['id']}.wandb"] * 2
-    rows = leet("history", "--keys", "step,train/loss", str(files[1].parent))["rows"]
+
+    log_files = sorted(Path(run.path).glob("wandb/offline-run-*/*.wandb"))
+    assert [file.name for file in log_files] == [f"run-{run.record()['id']}.wandb"] * 2
+    resumed = log_files[1].parent
+
+    rows = read_offline_log("history", "--keys", "step,train/loss", resumed)["rows"]
     logged = {row["step"]: row["train/loss"] for row in rows if row.get("train/loss") is not None}
     assert logged == pytest.approx({record["step"]: record["train/loss"] for record in run.metrics[10:]})
-    assert "micro_batch_size" in json.dumps(leet("summary", str(files[1].parent))["config"])
-    (table,) = files[1].parent.glob("files/media/table/*.json")
-    assert [row[0] for row in json.loads(table.read_text())["data"]] == [10, 20]
+    assert "micro_batch_size" in json.dumps(read_offline_log("summary", resumed)["config"])
+
+    (samples_table,) = resumed.glob("files/media/table/*.json")
+    sampled_steps = [row[0] for row in json.loads(samples_table.read_text())["data"]]
+    assert sampled_steps == [10, 20]
 
 
 def test_a_failing_tracker_does_not_end_the_run(workshop, monkeypatch, capsys):
     import wandb
 
-    monkeypatch.setattr(wandb.Run, "log", lambda *arguments: 1 / 0)
-    assert raylm.pretrain(workshop.config(changes={"wandb.project": "tests", "train.steps": 2})).is_completed
+    def fail(*arguments):
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(wandb.Run, "log", fail)
+    run = raylm.pretrain(workshop.config(changes={"wandb.project": "tests", "train.steps": 2}))
+    assert run.is_completed
     assert capsys.readouterr().err.count("Going on without Weights & Biases") == 1
 
 
 def test_without_a_login_it_logs_offline_and_asks_nothing(workshop, monkeypatch):
     import wandb
 
-    wandb.teardown()
+    wandb.teardown()  # wandb reads the environment again only after this.
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
-    job, told = workshop.job(changes={"wandb.project": "tests"}), []
+    job = workshop.job(changes={"wandb.project": "tests"})
     job.run.open(job)
-    with tracking(job, told.append):
+
+    events = []
+    with tracking(job, events.append):
         pass
     wandb.teardown()
-    assert "wandb sync" in told[0].text and list(Path(job.run.path).glob("wandb/offline-run-*"))
+
+    assert "wandb sync" in events[0].text
+    assert list(Path(job.run.path).glob("wandb/offline-run-*"))
