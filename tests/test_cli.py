@@ -46,7 +46,7 @@ BAD_FILES = {
         (["data.path=nowhere.txt"], "nowhere.txt does not exist"),
         (["data.path=empty.txt"], "no document for the train split in"),
         (["data.path=broken.jsonl"], "broken.jsonl, line 2: this is not valid JSON"),
-        (["data.path=short.txt", "data.tokenizer=byte"], "has 10 tokens, and one row of data.seq_len=64 needs 65"),
+        (["data.path=short.txt", "data.tokenizer=byte"], "has 10 tokens, and one sequence of data.seq_len=64 needs 65"),
         (["train.init_from=./nowhere"], "nowhere does not exist"),
         (["train.resume_from=nowhere"], "no whole checkpoint"),
         (["run.dir=."], "is no run"),

@@ -1,1 +1,12 @@
-"""From the user's files to rows of tokens: read, tokenize, pack into shards, serve."""
+"""From the user's files to the sequences of token ids that a model trains on.
+
+Data is prepared once, into shards in a cache, and every run then reads its sequences from those shards.
+
+- `read/` turns files into documents.
+- `build/` turns documents into shards. Start at `build/prepare.py`.
+- `tokenizer.py` turns text into token ids, with the fast paths in `fast_encoding.py`. `word_ends.py` says where a long
+  text may be cut.
+- `shards.py` and `dataset.py` are the stored format: Arrow files of token ids, and the manifest that lists them.
+- `sequences.py` cuts shards into sequences, `order.py` shuffles and mixes those, and `loader.py` gives each step its
+  batch. To follow training, start at `loader.py`.
+"""

@@ -1,4 +1,11 @@
-"""A prepared data set: its manifest, and its shards on this machine."""
+"""A prepared data set: a folder with shards, their tokenizer, and a manifest that lists the shards and their hashes.
+
+    manifest.json
+    tokenizer.json
+    train/*.arrow, validation/*.arrow, test/*.arrow
+
+The manifest is written last, so a folder without one is unfinished.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +19,7 @@ from typing import Any
 import filelock
 
 from raylm.data import shards, tokenizer
-from raylm.data.shards import Packed, Shard
+from raylm.data.shards import Shard, ShardData
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError, check_version
 from raylm.storage import Place, digest, not_visible
@@ -22,6 +29,12 @@ MANIFEST = "manifest.json"
 FORMAT = "raylm data set"
 VERSION = 1
 
+SPLITS = ("train", "validation", "test")
+HELD_OUT_SPLITS = ("validation", "test")
+
+FOLDER_NAME_DIGITS = 16  # A cache folder is named by this many hexadecimal digits of a hash.
+DOWNLOAD_THREADS = 8
+
 
 class Dataset:
     """Shards, their tokenizer and a manifest, as `raylm.prepare` returns them."""
@@ -30,20 +43,25 @@ class Dataset:
         check_version("data set", place, manifest["version"], VERSION)
         self.place = place
         self.manifest = manifest
-        self.shards = [Shard(**shard) for shard in manifest["shards"]]
+        self.shards = [Shard(**entry) for entry in manifest["shards"]]
         self.vocabulary = Vocabulary(**manifest["vocabulary"])
 
     @classmethod
     def at(cls, place: Place) -> Dataset | None:
-        """The data set in this folder, if there is a finished one."""
+        """The data set in this folder, or None if the folder holds no finished one."""
         if not (place / MANIFEST).exists() or not (place / tokenizer.FILE).exists():
             return None
         manifest = (place / MANIFEST).read_json()
-        return cls(place, manifest) if isinstance(manifest, dict) and manifest.get("format") == FORMAT else None
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            return None
+        return cls(place, manifest)
 
     @classmethod
     def write(cls, place: Place, packed: list[Shard], used: Tokenizer, **record: Any) -> Dataset:
-        """Finish a data set, by writing its manifest."""
+        """Finish a data set by writing its manifest.
+
+        The folder already holds the shards `packed` and the tokenizer `used`. `record` adds keys to the manifest.
+        """
         manifest = {
             "format": FORMAT,
             "version": VERSION,
@@ -59,6 +77,7 @@ class Dataset:
         return f"<raylm data set at {self.place}: {self.splits}>"
 
     def __reduce__(self) -> tuple[type[Dataset], tuple[Place, dict[str, Any]]]:
+        """Pickle without the cached properties. A worker reads the tokenizer itself if it needs it."""
         return Dataset, (self.place, self.manifest)
 
     @property
@@ -67,32 +86,46 @@ class Dataset:
 
     @cached_property
     def identity(self) -> str:
-        """The same for the same tokens, wherever the corpus and the cache lie."""
+        """A hash of the tokenizer and the shards. It does not depend on where the corpus and the cache are."""
         contents = [(shard.split, shard.source, shard.hash) for shard in self.shards]
-        return digest([self.manifest["tokenizer"]["hash"], contents])
+        return digest([self._tokenizer_hash, contents])
+
+    @property
+    def _tokenizer_hash(self) -> str:
+        return self.manifest["tokenizer"]["hash"]
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        found = Tokenizer.read(self.place, self.vocabulary)
-        if found.hash != self.manifest["tokenizer"]["hash"]:
+        stored = Tokenizer.read(self.place, self.vocabulary)
+        if stored.hash != self._tokenizer_hash:
             raise self.damaged(tokenizer.FILE)
-        return found
+        return stored
 
     @property
     def sources(self) -> list[str]:
+        """The names of a mixture's sources. A plain corpus has one source, whose name is empty."""
         return sorted({shard.source for shard in self.shards})
 
     @property
     def splits(self) -> dict[str, dict[str, int]]:
-        """Documents, tokens and bytes of text, by split."""
-        return {split: self.totals(split) for split in ("train", "validation", "test") if self.shards_of(split)}
+        """The `totals` of each split that has any shard."""
+        return {split: self.totals(split) for split in SPLITS if self.shards_of(split)}
 
     def shards_of(self, split: str, source: str | None = None) -> list[Shard]:
-        return [shard for shard in self.shards if shard.split == split and source in (None, shard.source)]
+        """The shards of a split, from one source or from all."""
+        in_split = [shard for shard in self.shards if shard.split == split]
+        if source is None:
+            return in_split
+        return [shard for shard in in_split if shard.source == source]
 
     def totals(self, split: str, source: str | None = None) -> dict[str, int]:
-        chosen = self.shards_of(split, source)
-        return {key: sum(getattr(shard, key) for shard in chosen) for key in ("documents", "tokens", "bytes")}
+        """The numbers of documents, tokens and bytes of text in a split, from one source or from all."""
+        selected = self.shards_of(split, source)
+        return {
+            "documents": sum(shard.documents for shard in selected),
+            "tokens": sum(shard.tokens for shard in selected),
+            "bytes": sum(shard.bytes for shard in selected),
+        }
 
     def summary(self) -> dict[str, Any]:
         """What `raylm prepare --json` prints."""
@@ -107,45 +140,56 @@ class Dataset:
         }
 
     def damaged(self, file: str) -> UserError:
+        """The error to raise for a file that does not match the manifest."""
         return UserError(f"{self.place / file} is damaged or missing. Delete {self.place} and prepare the data again.")
 
     def first_damage(self) -> str | None:
-        """A file that is not as the manifest says. Remote shards are checked as they are copied instead."""
-        if Tokenizer.read(self.place, self.vocabulary).hash != self.manifest["tokenizer"]["hash"]:
+        """The first file that does not match the manifest, or None.
+
+        Remote shards are not downloaded for this. `fetch` checks them as it copies them.
+        """
+        if Tokenizer.read(self.place, self.vocabulary).hash != self._tokenizer_hash:
             return tokenizer.FILE
+        if not self.place.is_local:
+            return None
         with ThreadPoolExecutor() as pool:
-            local = self.shards if self.place.is_local else []
-            intact = pool.map(lambda shard: shards.is_intact(self.place, shard), local)
-            return next((shard.path for shard, whole in zip(local, intact, strict=True) if not whole), None)
+            verdicts = pool.map(lambda shard: shards.is_intact(self.place, shard), self.shards)
+            for shard, is_intact in zip(self.shards, verdicts, strict=True):
+                if not is_intact:
+                    return shard.path
+        return None
 
     @property
-    def _on_this_node(self) -> Place:
+    def _local_folder(self) -> Place:
+        """The folder from which this node memory-maps the shards."""
         if self.place.is_local:
             return self.place
-        default = os.path.join(tempfile.gettempdir(), f"raylm-{os.getuid()}")
-        return Place.of(os.environ.get("RAYLM_NODE_CACHE") or default) / self.identity[:16]
+        default_cache = os.path.join(tempfile.gettempdir(), f"raylm-{os.getuid()}")
+        node_cache = Place.of(os.environ.get("RAYLM_NODE_CACHE") or default_cache)
+        return node_cache / self.identity[:FOLDER_NAME_DIGITS]
 
     def fetch(self) -> None:
-        """Make the shards mappable here. Remote ones are copied once for all workers and runs on this node."""
-        local = self._on_this_node
+        """Make the shards available on this node. Remote ones are copied once, for all its workers and runs."""
         if self.place.is_local:
-            if not (local / MANIFEST).exists():
-                raise not_visible(local)
+            if not (self.place / MANIFEST).exists():
+                raise not_visible(self.place)
             return
 
-        def copy(shard: Shard) -> None:
-            if not shards.is_intact(local, shard):
-                try:
-                    (local / shard.path).write((self.place / shard.path).read())
-                except FileNotFoundError:
-                    raise self.damaged(shard.path) from None
-                if not shards.is_intact(local, shard):
-                    raise self.damaged(shard.path)
+        folder = self._local_folder
+        folder.make_folder()
+        with filelock.FileLock((folder / ".lock").path), ThreadPoolExecutor(DOWNLOAD_THREADS) as pool:
+            list(pool.map(lambda shard: self._download(shard, folder), self.shards))
 
-        local.make_folder()
-        with filelock.FileLock((local / ".lock").path), ThreadPoolExecutor(8) as pool:
-            list(pool.map(copy, self.shards))
+    def _download(self, shard: Shard, folder: Place) -> None:
+        if shards.is_intact(folder, shard):
+            return
+        try:
+            (folder / shard.path).write((self.place / shard.path).read())
+        except FileNotFoundError:
+            raise self.damaged(shard.path) from None
+        if not shards.is_intact(folder, shard):
+            raise self.damaged(shard.path)
 
-    def mapped(self, split: str, source: str) -> list[Packed]:
-        """After `fetch`."""
-        return [shards.read(self._on_this_node / shard.path) for shard in self.shards_of(split, source)]
+    def mapped(self, split: str, source: str) -> list[ShardData]:
+        """Memory-map one source's shards of a split. Call `fetch` first."""
+        return [shards.read(self._local_folder / shard.path) for shard in self.shards_of(split, source)]

@@ -1,4 +1,8 @@
-"""A shard: an uncompressed Arrow file whose list column `tokens` holds documents, each with its end id."""
+"""Reading and writing shards.
+
+A shard is an Arrow IPC file with one list column, `tokens`. Each row holds the token ids of a document, followed by the
+end id. The file is not compressed, so it can be memory-mapped.
+"""
 
 import hashlib
 from dataclasses import dataclass
@@ -10,56 +14,88 @@ import pyarrow as pa
 from raylm.storage import Place
 from raylm.vocabulary import Vocabulary
 
+COLUMN = "tokens"
+MAX_UINT16_VOCAB_SIZE = 1 << 16  # A larger vocabulary is stored as uint32.
+
 
 @dataclass(frozen=True)
 class Shard:
-    """A shard's entry in the manifest."""
+    """A shard's entry in the manifest, which stores these fields by name."""
 
     name: str
     split: str
     source: str
     documents: int
     tokens: int
-    bytes: int  # Of the text, in UTF-8.
-    hash: str
+    bytes: int  # The size of the text in UTF-8.
+    hash: str  # The SHA-256 of the file.
 
     @property
     def path(self) -> str:
+        """The file's path inside the data set's folder."""
         return f"{self.split}/{self.name}.arrow"
 
 
-class Packed(NamedTuple):
-    tokens: np.ndarray  # The documents end to end.
-    offsets: np.ndarray  # Where each starts, and where the last ends. A very long one comes in several pieces.
+class ShardData(NamedTuple):
+    """The content of a shard. Document `i` is `tokens[offsets[i] : offsets[i + 1]]`.
+
+    A very long document takes several consecutive entries, and only the last of them has the end id.
+    """
+
+    tokens: np.ndarray  # [tokens]
+    offsets: np.ndarray  # [entries + 1]
 
 
 def write(
-    folder: Place, name: str, split: str, source: str, packed: Packed, text_bytes: int, vocabulary: Vocabulary
+    folder: Place, data: ShardData, *, name: str, split: str, source: str, text_bytes: int, vocabulary: Vocabulary
 ) -> Shard:
-    tokens = packed.tokens.astype(np.uint16 if vocabulary.size <= 1 << 16 else np.uint32, copy=False)
-    # From buffers, since `pa.array` imports pandas: half a second in every worker.
-    flat = pa.Array.from_buffers(pa.from_numpy_dtype(tokens.dtype), len(tokens), [None, pa.py_buffer(tokens)])
-    offsets = pa.py_buffer(packed.offsets.astype(np.int32))
-    column = pa.Array.from_buffers(pa.list_(flat.type), len(packed.offsets) - 1, [None, offsets], children=[flat])
-    batch = pa.RecordBatch.from_arrays([column], ["tokens"])
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    content = memoryview(sink.getvalue())
-    documents = int(np.count_nonzero(tokens == vocabulary.end_id))
-    shard = Shard(name, split, source, documents, len(tokens), text_bytes, hashlib.sha256(content).hexdigest())
+    """Write a shard into a data set's folder, and return its entry for the manifest."""
+    dtype = np.uint16 if vocabulary.size <= MAX_UINT16_VOCAB_SIZE else np.uint32
+    tokens = data.tokens.astype(dtype, copy=False)
+    content = _serialize(tokens, data.offsets.astype(np.int32))
+    shard = Shard(
+        name=name,
+        split=split,
+        source=source,
+        documents=int(np.count_nonzero(tokens == vocabulary.end_id)),
+        tokens=len(tokens),
+        bytes=text_bytes,
+        hash=hashlib.sha256(content).hexdigest(),
+    )
     (folder / shard.path).write(content)
     return shard
 
 
-def read(file: Place) -> Packed:
-    """A local shard is mapped, not loaded."""
-    with pa.memory_map(file.path) if file.is_local else pa.BufferReader(file.read()) as source:
-        column = pa.ipc.open_file(source).get_batch(0).column("tokens")
-    _, offsets, _, tokens = column.buffers()
+def _serialize(tokens: np.ndarray, offsets: np.ndarray) -> memoryview:
+    # The arrays are built from buffers, because `pa.array` imports pandas, which costs every worker half a second.
+    # The first buffer of each is its validity bitmap, and None means that it has no nulls.
+    value_type = pa.from_numpy_dtype(tokens.dtype)
+    values = pa.Array.from_buffers(value_type, len(tokens), [None, pa.py_buffer(tokens)])
+    column = pa.Array.from_buffers(
+        pa.list_(value_type), len(offsets) - 1, [None, pa.py_buffer(offsets)], children=[values]
+    )
+    batch = pa.RecordBatch.from_arrays([column], [COLUMN])
+
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return memoryview(sink.getvalue())
+
+
+def read(file: Place) -> ShardData:
+    """Memory-map a local shard, or load a remote one."""
+    stream = pa.memory_map(file.path) if file.is_local else pa.BufferReader(file.read())
+    with stream:
+        column = pa.ipc.open_file(stream).get_batch(0).column(COLUMN)
+
+    _, offsets_buffer, _, tokens_buffer = column.buffers()  # The other two are validity bitmaps.
     dtype = np.uint16 if column.type.value_type == pa.uint16() else np.uint32
-    return Packed(np.frombuffer(tokens, dtype, len(column.values)), np.frombuffer(offsets, np.int32, len(column) + 1))
+    return ShardData(
+        tokens=np.frombuffer(tokens_buffer, dtype, count=len(column.values)),
+        offsets=np.frombuffer(offsets_buffer, np.int32, count=len(column) + 1),
+    )
 
 
 def is_intact(folder: Place, shard: Shard) -> bool:
+    """Whether the shard's file exists in `folder` and has the hash that its entry records."""
     return (folder / shard.path).digest() == shard.hash

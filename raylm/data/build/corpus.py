@@ -1,8 +1,11 @@
-"""The user's corpus as work units: which files, for which source and split."""
+"""The user's corpus: which files belong to which source and split, and the work units that cover them."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 
 from raylm.data.build.selection import Selection
+from raylm.data.dataset import HELD_OUT_SPLITS
 from raylm.data.read import files, units
 from raylm.data.read.files import File
 from raylm.data.read.units import Reading, Unit
@@ -10,76 +13,125 @@ from raylm.errors import UserError
 from raylm.settings.config import DataSettings, Source
 from raylm.storage import Place
 
-SPLITS = ("train", "validation", "test")
-_KEYS = {"train": "path", "validation": "validation_path", "test": "test_path"}
+_PATH_SETTINGS = {"train": "path", "validation": "validation_path", "test": "test_path"}  # By split.
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """The files that the settings name."""
+
     settings: DataSettings
     files: dict[str, dict[str, list[File]]]  # By source, then by split.
-    passed_over: dict[str, str]
+    passed_over: dict[str, str]  # The files that are not read, each with the reason.
 
     @classmethod
-    def find(cls, settings: DataSettings, cache: Place) -> "Corpus":
-        if not settings.sources():
+    def find(cls, settings: DataSettings, cache: Place) -> Corpus:
+        sources = settings.sources()
+        if not sources:
             raise UserError("This recipe names no corpus. Add data.path=YOUR_FILES, or data.path=builtin to try it.")
-        corpus = cls(settings, {}, {})
-        for name, source in settings.sources().items():
-            splits = corpus.files[name] = {}
-            for split, paths in _paths(source).items():
-                key = f"data.mixture.{name}.{_KEYS[split]}" if name else f"data.{_KEYS[split]}"
-                found = files.find_files(paths, key, cache)
-                splits[split] = found.files
-                corpus.passed_over.update(found.passed_over)
-            # Held-out files that lie in the training folder are not trained on, unless there is nothing else.
-            if held_out := {files.identity(file) for split in SPLITS[1:] for file in splits.get(split, [])}:
-                others = [file for file in splits["train"] if files.identity(file) not in held_out]
-                splits["train"] = others or splits["train"]
-        return corpus
+
+        by_source = {}
+        passed_over: dict[str, str] = {}
+        for name, source in sources.items():
+            section = f"data.mixture.{name}" if name else "data"
+            by_split = {}
+            for split, paths in _paths_by_split(source).items():
+                found = files.find_files(paths, f"{section}.{_PATH_SETTINGS[split]}", cache)
+                by_split[split] = found.files
+                passed_over.update(found.passed_over)
+            by_source[name] = _without_held_out_files(by_split)
+        return cls(settings, by_source, passed_over)
 
     @property
     def all_files(self) -> list[File]:
-        return [file for splits in self.files.values() for found in splits.values() for file in found]
+        return [file for by_split in self.files.values() for split_files in by_split.values() for file in split_files]
 
     @property
     def size(self) -> int:
+        """The corpus's bytes on disk."""
         return sum(file.size for file in self.all_files)
 
     def units(self, cuts_at_word_ends: bool) -> list[Unit]:
-        settings = self.settings
-        size = units.unit_bytes(self.size)
-        found: list[Unit] = []
-        for name, source in settings.sources().items():
-            reading = Reading(
-                field=source.field or settings.field,
-                encoding=source.encoding,
-                separator=source.separator,
-                skip_bad=settings.bad_records == "skip",
-                id_limit=(settings.vocab_size or 1) - 1 if settings.tokenizer == "none" else None,
-                in_pieces=cuts_at_word_ends and not settings.deduplicate,  # Only whole documents can be compared.
-            )
+        """Divide the corpus into work units, numbered in the order of the input.
+
+        `cuts_at_word_ends` says whether the tokenizer allows a long text to be read in pieces.
+        """
+        unit_bytes = units.unit_bytes(self.size)
+        work_units: list[Unit] = []
+        for name, source in self.settings.sources().items():
+            reading = self._reading(source, cuts_at_word_ends)
             for split, split_files in self.files[name].items():
-                for spans, filled in units.cut(split_files, reading, size):
-                    found.append(Unit(f"{len(found):06}", name, split, reading, spans, filled))
-        return found
+                for spans, size in units.cut(split_files, reading, unit_bytes):
+                    unit_name = f"{len(work_units):06}"
+                    work_units.append(Unit(unit_name, name, split, reading, spans, size))
+        return work_units
+
+    def _reading(self, source: Source, cuts_at_word_ends: bool) -> Reading:
+        settings = self.settings
+        id_limit = None
+        if settings.tokenizer == "none":
+            id_limit = (settings.vocab_size or 1) - 1  # The last id is the end id, which no document may hold.
+        return Reading(
+            field=source.field or settings.field,
+            encoding=source.encoding,
+            separator=source.separator,
+            skip_bad=settings.bad_records == "skip",
+            id_limit=id_limit,
+            in_pieces=cuts_at_word_ends and not settings.deduplicate,  # Only whole documents can be compared.
+        )
 
     def selection(self, source: str, units: list[Unit]) -> Selection:
-        settings, given = self.settings, self.files[source]
-        rules = Selection(
-            validation=0.0 if "validation" in given else settings.validation_fraction,
-            test=0.0 if "test" in given else settings.test_fraction,
+        """A source's rules for keeping and splitting documents. A split with files of its own takes no fraction."""
+        settings = self.settings
+        given_splits = self.files[source]
+        selection = Selection(
+            validation_fraction=0.0 if "validation" in given_splits else settings.validation_fraction,
+            test_fraction=0.0 if "test" in given_splits else settings.test_fraction,
             min_length=settings.min_length,
         )
-        return rules.settled([unit for unit in units if (unit.source, unit.split) == (source, "train")])
+        train_units = [unit for unit in units if unit.source == source and unit.split == "train"]
+        return selection.with_split_method(train_units)
 
 
-def _paths(source: Source) -> dict[str, str | list[str]]:
-    given = {split: paths for split, key in _KEYS.items() if (paths := getattr(source, key))}
-    if isinstance(source.path, str) and (listing := Place.of(source.path) / "dataset_dict.json").exists():
-        # Hugging Face `datasets` saved these splits; mixing them would train on the test.
-        names = listing.read_json()["splits"]
-        held_out = {split: str(listing.parent / split) for split in SPLITS[1:] if split in names}
-        if others := [str(listing.parent / name) for name in names if name not in held_out]:
-            return {"train": others} | held_out | {split: given[split] for split in SPLITS[1:] if split in given}
-    return given
+def _paths_by_split(source: Source) -> dict[str, str | list[str]]:
+    """The paths of each split that has any. Their order numbers the work units, and so names the shards."""
+    given = {}
+    for split, setting in _PATH_SETTINGS.items():
+        paths = getattr(source, setting)
+        if paths:
+            given[split] = paths
+
+    saved = _saved_dataset_splits(source.path) if isinstance(source.path, str) else None
+    if saved is None:
+        return given
+    given_held_out = {split: given[split] for split in HELD_OUT_SPLITS if split in given}
+    return saved | given_held_out
+
+
+def _saved_dataset_splits(path: str) -> dict[str, str | list[str]] | None:
+    """The splits of a `DatasetDict` that Hugging Face `datasets` saved, or None if `path` is not one to train on.
+
+    Reading such a folder as one corpus would train on its test split.
+    """
+    listing = Place.of(path) / "dataset_dict.json"
+    if not listing.exists():
+        return None
+    names = listing.read_json()["splits"]
+    train_paths = [str(listing.parent / name) for name in names if name not in HELD_OUT_SPLITS]
+    if not train_paths:
+        return None
+
+    paths: dict[str, str | list[str]] = {"train": train_paths}
+    for split in HELD_OUT_SPLITS:
+        if split in names:
+            paths[split] = str(listing.parent / split)
+    return paths
+
+
+def _without_held_out_files(by_split: dict[str, list[File]]) -> dict[str, list[File]]:
+    """Take held-out files that lie in the training folder out of the training split, unless that would empty it."""
+    held_out = {files.identity(file) for split in HELD_OUT_SPLITS for file in by_split.get(split, [])}
+    if not held_out:
+        return by_split
+    remaining = [file for file in by_split["train"] if files.identity(file) not in held_out]
+    return by_split | {"train": remaining or by_split["train"]}

@@ -1,4 +1,11 @@
-"""Which documents are kept, and in which split. Both follow from a document's content alone."""
+"""Which documents are kept, and in which split.
+
+A document's split follows from a hash of its content. So it stays the same when the corpus grows or is reordered, and
+copies of a document never land in different splits. A corpus with too few documents for that, such as one long text,
+holds out its tail instead.
+"""
+
+from __future__ import annotations
 
 import hashlib
 from collections import Counter
@@ -11,49 +18,83 @@ from raylm.data.read import documents
 from raylm.data.read.documents import HEAD, Document
 from raylm.data.read.units import Unit
 
-FEW_DOCUMENTS = 32
+MIN_DOCUMENTS_TO_SPLIT_BY_HASH = 32
 
 
-def fingerprint(content: str | np.ndarray, size: int = 8) -> bytes:
+def fingerprint(content: str | np.ndarray, size: int) -> bytes:
+    """The first `size` bytes of the SHA-256 of a text or of token ids."""
     data = content.encode(errors="surrogatepass") if isinstance(content, str) else content.tobytes()
     return hashlib.sha256(data).digest()[:size]
 
 
+def hash64(content: str | np.ndarray) -> int:
+    """A number below 2^64 that serves as a reproducible random draw for this content."""
+    return int.from_bytes(fingerprint(content, size=8))
+
+
 @dataclass(frozen=True)
 class Selection:
-    """A source's rules."""
+    """One source's rules for keeping and splitting documents."""
 
-    validation: float = 0.0
-    test: float = 0.0
-    by_tail: bool = False  # The held-out shares are cut off the end afterwards, rather than chosen by hash.
+    validation_fraction: float = 0.0
+    test_fraction: float = 0.0
+    by_tail: bool = False  # The held-out fractions are cut off the end of the finished shards, not chosen by hash.
     min_length: int = 0
 
+    @property
+    def held_out_fraction(self) -> float:
+        return self.validation_fraction + self.test_fraction
+
     def split_of(self, document: Document) -> str:
-        if self.by_tail or not self.validation + self.test:
+        """The split of a document from the training files."""
+        if self.by_tail or not self.held_out_fraction:
             return "train"
-        draw = int.from_bytes(fingerprint(document.head or document.content[:HEAD])) / 2**64
-        return "validation" if draw < self.validation else "test" if 1 - draw <= self.test else "train"
+        # Only the document's start is hashed, so that all pieces of a long one get the same draw.
+        draw = hash64(document.head or document.content[:HEAD]) / 2**64
+        # The two splits take opposite ends of the range, so that changing one fraction leaves the other split alone.
+        if draw < self.validation_fraction:
+            return "validation"
+        if 1 - draw <= self.test_fraction:
+            return "test"
+        return "train"
 
     def documents(self, unit: Unit, counts: Counter[str]) -> Iterator[tuple[str, Document]]:
+        """The unit's documents that are kept, each with its split. What is dropped is added to `counts`."""
         for document in documents.read(unit, counts):
-            if document.head is None and len(document.content) < self.min_length:
+            is_whole = document.head is None
+            if is_whole and len(document.content) < self.min_length:
                 counts["documents dropped as shorter than data.min_length"] += 1
+            elif unit.split == "train":
+                yield self.split_of(document), document
             else:
-                yield self.split_of(document) if unit.split == "train" else unit.split, document
+                yield unit.split, document
 
-    def settled(self, units: Sequence[Unit]) -> "Selection":
-        """These rules, by tail if the documents are too few for their hashes to fill every split."""
-        wanted = {"train"} | {split for split in ("validation", "test") if getattr(self, split)}
+    def with_split_method(self, train_units: Sequence[Unit]) -> Selection:
+        """These rules, switched to `by_tail` if there are too few documents for their hashes to fill every split.
+
+        It reads only as far as it must to decide.
+        """
+        wanted_splits = {"train"}
+        if self.validation_fraction:
+            wanted_splits.add("validation")
+        if self.test_fraction:
+            wanted_splits.add("test")
+
         seen = Counter[str]()
+        for split in self._document_splits(train_units):
+            seen[split] += 1
+            if seen.total() >= MIN_DOCUMENTS_TO_SPLIT_BY_HASH and seen.keys() >= wanted_splits:
+                return self
+        return replace(self, by_tail=len(wanted_splits) > 1)
+
+    def _document_splits(self, units: Sequence[Unit]) -> Iterator[str]:
+        """The split of each document. A document that is read in pieces counts once."""
         for unit in units:
             for span in unit.spans:
-                is_one_document = span.file.format == "text" and not unit.reading.separator
-                if is_one_document and span.start:
+                file_is_one_document = span.file.format == "text" and not unit.reading.separator
+                if file_is_one_document and span.start:
                     continue
                 for split, _ in self.documents(replace(unit, spans=(span,)), Counter()):
-                    seen[split] += 1
-                    if seen.total() >= FEW_DOCUMENTS and seen.keys() >= wanted:
-                        return self
-                    if is_one_document:
+                    yield split
+                    if file_is_one_document:
                         break
-        return replace(self, by_tail=len(wanted) > 1)

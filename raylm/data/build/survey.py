@@ -1,117 +1,155 @@
-"""A first pass over the corpus, for what must be known before any of it is tokenized."""
+"""A first pass over the corpus, for what must be known before any of it is tokenized.
+
+It collects a sample of text to train BPE on, the alphabet for a character tokenizer, or a fingerprint of each document
+to find duplicates. Each work unit is surveyed on its own, and the results are then combined.
+"""
 
 import heapq
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from raylm.data.build.selection import Selection, fingerprint
+from raylm.data.build.selection import Selection, fingerprint, hash64
 from raylm.data.read.units import Unit
 from raylm.data.word_ends import WORD_END
 
-PASSAGE = 8192  # Long documents are sampled in passages of about this many characters.
-SAMPLED_UNITS = 64
+PASSAGE_CHARACTERS = 8192  # A long document is sampled in passages of about this length.
+MAX_SAMPLED_UNITS = 64  # For each source.
+OVERSAMPLING = 4  # Bytes on disk say little about characters, so a unit is asked for this many times its part.
+FINGERPRINT_BYTES = 16
 
 
 class Passage(NamedTuple):
-    priority: int  # From its hash: keeping the highest gives a sample that no order of work can change.
-    unit: str
-    number: int
+    """A candidate for the BPE sample. Passages compare by priority first."""
+
+    priority: int  # A hash of the text. Keeping the highest gives a sample that the order of work cannot change.
+    unit_name: str
+    position: int  # Among the passages of its unit.
     text: str
 
 
-class Sample:
-    """The passages of highest priority that fit a budget of characters."""
+class PassageSample:
+    """Keeps the passages of highest priority that fit a budget of characters, and at least one."""
 
     def __init__(self, budget: int) -> None:
-        self.passages: list[Passage] = []
-        self.room = budget
+        self.passages: list[Passage] = []  # A heap, with the lowest priority first.
+        self._budget = budget
+        self._characters = 0
 
     def add(self, passage: Passage) -> None:
         heapq.heappush(self.passages, passage)
-        self.room -= len(passage.text)
-        while self.room < 0 and len(self.passages) > 1:
-            self.room += len(heapq.heappop(self.passages).text)
+        self._characters += len(passage.text)
+        while self._characters > self._budget and len(self.passages) > 1:
+            dropped = heapq.heappop(self.passages)
+            self._characters -= len(dropped.text)
 
 
 @dataclass(frozen=True)
-class Questions:
+class SurveyTask:
+    """What to collect from one work unit."""
+
     unit: Unit
     selection: Selection
-    sample: int = 0  # Characters of training text.
-    alphabet: bool = False
-    fingerprints: bool = False
+    sample_budget: int  # In characters of training text. Zero asks for no sample.
+    collect_alphabet: bool
+    collect_fingerprints: bool
 
 
-@dataclass
-class Answers:
-    passages: list[Passage] = field(default_factory=list)
-    alphabet: set[str] = field(default_factory=set)
-    fingerprints: bytearray = field(default_factory=bytearray)  # 16 bytes for each document.
+@dataclass(frozen=True)
+class SurveyResult:
+    """What was collected from one work unit. What the task did not ask for is empty."""
+
+    passages: list[Passage]
+    alphabet: set[str]  # Of all splits.
+    fingerprints: bytearray  # FINGERPRINT_BYTES for each document.
 
 
-def survey(questions: Questions) -> Answers:
-    sample = Sample(questions.sample)
-    answers = Answers(sample.passages)
-    number = 0
-    for split, document in questions.selection.documents(questions.unit, Counter()):
+def survey_unit(task: SurveyTask) -> SurveyResult:
+    """Read one work unit. This may run on any worker."""
+    sample = PassageSample(task.sample_budget)
+    alphabet: set[str] = set()
+    fingerprints = bytearray()
+    position = 0
+    for split, document in task.selection.documents(task.unit, Counter()):
         content = document.content
-        if questions.fingerprints:
-            answers.fingerprints += fingerprint(content, 16)
-        if questions.alphabet:
-            answers.alphabet.update(content)
-        if questions.sample and split == "train" and isinstance(content, str):
-            for text in _passages(content):
-                number += 1
-                priority = int.from_bytes(fingerprint(text))
-                sample.add(Passage(priority, questions.unit.name, number, text))
-    return answers
+        if task.collect_fingerprints:
+            fingerprints += fingerprint(content, FINGERPRINT_BYTES)
+        if task.collect_alphabet:
+            alphabet.update(content)
+        if task.sample_budget and split == "train" and isinstance(content, str):
+            for text in _split_into_passages(content):
+                position += 1
+                sample.add(Passage(priority=hash64(text), unit_name=task.unit.name, position=position, text=text))
+    return SurveyResult(sample.passages, alphabet, fingerprints)
 
 
-def _passages(text: str) -> Iterator[str]:
+def _split_into_passages(text: str) -> Iterator[str]:
+    """Cut a text into passages of at most twice PASSAGE_CHARACTERS, at word ends where there are any."""
     start = 0
-    while len(text) - start > 2 * PASSAGE:
-        match = WORD_END.search(text, start + PASSAGE, start + 2 * PASSAGE)
-        end = match.start() if match else start + PASSAGE
-        yield text[start:end]
-        start = end
+    while len(text) - start > 2 * PASSAGE_CHARACTERS:
+        earliest = start + PASSAGE_CHARACTERS
+        word_end = WORD_END.search(text, earliest, earliest + PASSAGE_CHARACTERS)
+        stop = word_end.start() if word_end else earliest
+        yield text[start:stop]
+        start = stop
     yield text[start:]
 
 
 def sample_budgets(units: Sequence[Unit], budget: int) -> dict[str, int]:
-    """Characters to ask of evenly spread units. There is slack, since bytes on disk say little about characters."""
-    by_source: dict[str, list[Unit]] = {}
+    """Choose training units evenly from each source, and return the characters to ask of each, by the unit's name."""
+    by_source: dict[str, list[Unit]] = defaultdict(list)
     for unit in units:
         if unit.split == "train":
-            by_source.setdefault(unit.source, []).append(unit)
-    chosen = [unit for group in by_source.values() for unit in group[:: -(-len(group) // SAMPLED_UNITS)]]
-    total = sum(unit.size for unit in chosen) or 1
-    return {unit.name: min(budget, max(budget // len(chosen), 4 * budget * unit.size // total, 1)) for unit in chosen}
+            by_source[unit.source].append(unit)
+
+    chosen = []
+    for source_units in by_source.values():
+        step = math.ceil(len(source_units) / MAX_SAMPLED_UNITS)
+        chosen += source_units[::step]
+
+    total_bytes = sum(unit.size for unit in chosen) or 1
+    budgets = {}
+    for unit in chosen:
+        equal_part = budget // len(chosen)
+        part_by_size = OVERSAMPLING * budget * unit.size // total_bytes
+        budgets[unit.name] = min(budget, max(equal_part, part_by_size, 1))
+    return budgets
 
 
 def training_texts(passages: Iterable[Passage], units: Sequence[Unit], selections: dict[str, Selection]) -> list[str]:
-    """The sample in the input's order, well clear of any tail that will be held out."""
+    """The texts to train BPE on: the sample in the order of the input, without any tail that will be held out."""
     source_of = {unit.name: unit.source for unit in units}
-    ordered = sorted(passages, key=lambda passage: (passage.unit, passage.number))
+    ordered = sorted(passages, key=lambda passage: (passage.unit_name, passage.position))
     texts = []
-    for source, rules in selections.items():
-        own = [passage.text for passage in ordered if source_of[passage.unit] == source]
-        held_out = (rules.validation + rules.test) * rules.by_tail
-        room = round(sum(map(len, own)) * (1 - held_out) ** 2)
-        for text in own:
-            texts.append(text[: max(0, room)])
-            room -= len(text)
+    for source, selection in selections.items():
+        source_texts = [passage.text for passage in ordered if source_of[passage.unit_name] == source]
+        # The tail will be measured in tokens, which do not exist yet. Squaring leaves a margin of about its own size.
+        tail_fraction = selection.held_out_fraction if selection.by_tail else 0.0
+        remaining = round(sum(len(text) for text in source_texts) * (1 - tail_fraction) ** 2)
+        for text in source_texts:
+            texts.append(text[: max(0, remaining)])
+            remaining -= len(text)
     return texts
 
 
-def repeats(units: Sequence[Unit], fingerprints: dict[str, bytearray]) -> dict[str, np.ndarray]:
-    """For each unit, which of its documents stand earlier too. Held-out files count as earliest."""
-    ordered = sorted(units, key=lambda unit: unit.split == "train")
-    everything = np.frombuffer(b"".join(fingerprints[unit.name] for unit in ordered), "V16")
-    repeated = np.ones(len(everything), bool)
-    repeated[np.unique(everything, return_index=True)[1]] = False
-    ends = np.cumsum([len(fingerprints[unit.name]) // 16 for unit in ordered])
-    return {unit.name: flags for unit, flags in zip(ordered, np.split(repeated, ends[:-1]), strict=True)}
+def find_duplicates(units: Sequence[Unit], fingerprints: dict[str, bytearray]) -> dict[str, np.ndarray]:
+    """For each unit's name, a mask of its documents that repeat an earlier one.
+
+    Held-out files count as the earliest, so a document that is also in the training files is dropped from those.
+    """
+    held_out_units = [unit for unit in units if unit.split != "train"]
+    train_units = [unit for unit in units if unit.split == "train"]
+    names = [unit.name for unit in held_out_units + train_units]
+
+    joined = b"".join(fingerprints[name] for name in names)
+    all_fingerprints = np.frombuffer(joined, dtype=f"V{FINGERPRINT_BYTES}")  # [documents]
+    _, first_occurrences = np.unique(all_fingerprints, return_index=True)
+    is_duplicate = np.ones(len(all_fingerprints), bool)
+    is_duplicate[first_occurrences] = False
+
+    unit_ends = np.cumsum([len(fingerprints[name]) // FINGERPRINT_BYTES for name in names])
+    return dict(zip(names, np.split(is_duplicate, unit_ends[:-1]), strict=True))

@@ -1,0 +1,239 @@
+"""Building a data set that the cache does not hold: survey the corpus, pack it into shards, and cut those to size."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from raylm import terminal
+from raylm.data import tokenizer
+from raylm.data.build import packing, survey
+from raylm.data.build.corpus import Corpus
+from raylm.data.build.packing import PackTask, Receipt
+from raylm.data.build.selection import Selection
+from raylm.data.build.slicing import ShardSlicer
+from raylm.data.build.survey import PassageSample, SurveyTask
+from raylm.data.dataset import SPLITS, Dataset
+from raylm.data.read import files
+from raylm.data.read.units import Unit, unit_bytes
+from raylm.data.shards import Shard
+from raylm.data.tokenizer import Tokenizer
+from raylm.errors import UserError
+from raylm.settings.config import DataSettings
+from raylm.storage import Place
+from raylm.terminal import plural, say, tracked, warn
+
+# Below these sizes of input, a pass stays in this process. It finishes, or shows the user's mistake, in less time than
+# a cluster needs to start.
+LOCAL_SURVEY_BYTES = 32 << 20
+LOCAL_PACK_BYTES = 256 << 10
+
+MAX_SHARD_TOKENS = 1 << 30  # Arrow's list offsets are int32, and a shard's last document may run past this limit.
+
+# These settings say how sequences are drawn from the shards, or where the shards go. They do not change the shards.
+_SERVING_SETTINGS: dict[str, Any] = {
+    "seq_len": True,
+    "stride": True,
+    "seed": True,
+    "cache_dir": True,
+    "mixture": {"__all__": {"weight"}},
+}
+
+
+class Mapper(Protocol):
+    """Applies a function to each item, perhaps on a cluster, and gives the results in order. `map` is one."""
+
+    def __call__(self, function: Callable[[Any], Any], items: Sequence[Any], /) -> Iterable[Any]: ...
+
+
+def shard_settings(settings: DataSettings) -> dict[str, Any]:
+    """The settings that determine the shards, as JSON values."""
+    return settings.model_dump(mode="json", exclude=_SERVING_SETTINGS)
+
+
+class DatasetBuilder:
+    """Builds one data set in `folder`. The caller holds the folder's lock."""
+
+    def __init__(self, corpus: Corpus, folder: Place, mapper: Mapper) -> None:
+        self.corpus = corpus
+        self.settings = corpus.settings
+        self.folder = folder
+        self.mapper = mapper
+        self.counts = Counter[str]()  # What was dropped or changed. The manifest stores these by their description.
+
+    def build(self, fixed_tokenizer: Tokenizer | None) -> Dataset:
+        """Run all stages. Without `fixed_tokenizer`, a tokenizer is learned from the corpus."""
+        corpus = self.corpus
+        say(f"Preparing {plural(len(corpus.all_files), 'file')} ({terminal.size(corpus.size)}) in {self.folder}")
+        if corpus.passed_over:
+            warn(f"Passed over {plural(len(corpus.passed_over), 'file')}: {files.describe(corpus.passed_over)}.")
+
+        # Both kinds of learned tokenizer allow a text to be cut at word ends.
+        units = corpus.units(cuts_at_word_ends=fixed_tokenizer is None or fixed_tokenizer.cuts_at_word_ends)
+        selections = {source: corpus.selection(source, units) for source in corpus.files}
+
+        used_tokenizer, duplicates = self._survey(units, selections, fixed_tokenizer)
+        (self.folder / tokenizer.FILE).write(used_tokenizer.definition.encode())
+
+        shard_tokens = min(unit_bytes(corpus.size), MAX_SHARD_TOKENS)  # As many tokens as a work unit has bytes.
+        tasks = [
+            PackTask(
+                unit=unit,
+                selection=selections[unit.source],
+                folder=self.folder,
+                vocabulary=used_tokenizer.vocabulary,
+                tokenizer_hash=used_tokenizer.hash,
+                shard_tokens=shard_tokens,
+                is_duplicate=duplicates.get(unit.name),
+            )
+            for unit in units
+        ]
+        packed = self._pack(tasks)
+
+        final_shards = []
+        for source, selection in selections.items():
+            final_shards += self._finish_source(source, selection, packed, used_tokenizer)
+        return self._publish(final_shards, used_tokenizer)
+
+    def _survey(
+        self, units: list[Unit], selections: dict[str, Selection], fixed_tokenizer: Tokenizer | None
+    ) -> tuple[Tokenizer, dict[str, np.ndarray]]:
+        """Make the first pass over the units that need one. Return the tokenizer and each unit's mask of duplicates."""
+        settings = self.settings
+        learns_bpe = fixed_tokenizer is None and settings.tokenizer == "bpe"
+        learns_alphabet = fixed_tokenizer is None and settings.tokenizer == "char"
+        budgets = survey.sample_budgets(units, settings.tokenizer_sample) if learns_bpe else {}
+        tasks = [
+            SurveyTask(
+                unit=unit,
+                selection=selections[unit.source],
+                sample_budget=budgets.get(unit.name, 0),
+                collect_alphabet=learns_alphabet,
+                collect_fingerprints=settings.deduplicate,
+            )
+            for unit in units
+            if settings.deduplicate or learns_alphabet or unit.name in budgets
+        ]
+
+        sample = PassageSample(settings.tokenizer_sample)
+        alphabet: set[str] = set()
+        fingerprints = {}
+        results = self._map(survey.survey_unit, tasks, label="Reading", local_below_bytes=LOCAL_SURVEY_BYTES)
+        for task, result in zip(tasks, results, strict=True):
+            alphabet |= result.alphabet
+            fingerprints[task.unit.name] = result.fingerprints
+            for passage in result.passages:
+                sample.add(passage)
+
+        if fixed_tokenizer is not None:
+            used_tokenizer = fixed_tokenizer
+        elif learns_bpe:
+            texts = survey.training_texts(sample.passages, units, selections)
+            used_tokenizer = tokenizer.train_bpe(texts, settings.bpe_size)
+        else:
+            used_tokenizer = tokenizer.of_characters(alphabet)
+        duplicates = survey.find_duplicates(units, fingerprints) if settings.deduplicate else {}
+        return used_tokenizer, duplicates
+
+    def _pack(self, tasks: list[PackTask]) -> list[Shard]:
+        """Tokenize the units that have no receipt yet, and return the shards of all units in order.
+
+        With `data.max_tokens`, the units run in waves that double in size, so that little is read beyond the limit.
+        """
+        receipts = packing.read_receipts(self.folder)
+        if receipts:
+            say(f"Resuming: {len(receipts)} of {plural(len(tasks), 'work unit')} are already done.")
+
+        max_tokens = self.settings.max_tokens
+        packed: list[Shard] = []
+        train_tokens = Counter[str]()  # By source.
+
+        def is_needed(unit: Unit) -> bool:
+            return not max_tokens or unit.split != "train" or train_tokens[unit.source] < max_tokens
+
+        remaining = tasks
+        wave_size = 1 if max_tokens else len(tasks)
+        while remaining:
+            wave = remaining[:wave_size]
+            remaining = remaining[wave_size:]
+            wave_size *= 2
+
+            unfinished = [task for task in wave if task.unit.name not in receipts and is_needed(task.unit)]
+            receipts |= self._pack_wave(unfinished)
+
+            # An earlier unit of the same wave may reach the limit, so each unit is checked again, in order.
+            for task in wave:
+                unit = task.unit
+                if not is_needed(unit):
+                    self.counts["bytes of input left out by data.max_tokens"] += unit.size
+                    continue
+                receipt = receipts[unit.name]
+                packed += receipt.shards
+                self.counts += receipt.counts
+                train_tokens[unit.source] += sum(shard.tokens for shard in receipt.shards if shard.split == "train")
+        return packed
+
+    def _pack_wave(self, tasks: list[PackTask]) -> dict[str, Receipt]:
+        receipts = self._map(packing.pack_unit, tasks, label="Tokenizing", local_below_bytes=LOCAL_PACK_BYTES)
+        return {task.unit.name: receipt for task, receipt in zip(tasks, receipts, strict=True)}
+
+    def _map(
+        self,
+        function: Callable[[Any], Any],
+        tasks: Sequence[SurveyTask | PackTask],
+        *,
+        label: str,
+        local_below_bytes: int,
+    ) -> Iterable[Any]:
+        """Run the tasks and show their progress. Little input is handled in this process, and more by the mapper."""
+        if not tasks:
+            return []
+        input_bytes = sum(task.unit.size for task in tasks)
+        mapper = map if input_bytes < local_below_bytes else self.mapper
+        return tracked(mapper(function, tasks), label, len(tasks))
+
+    def _finish_source(
+        self, source: str, selection: Selection, packed: list[Shard], used_tokenizer: Tokenizer
+    ) -> list[Shard]:
+        """A source's final shards, after `data.max_tokens` is applied and any tails are held out."""
+        source_shards = [shard for shard in packed if shard.source == source]
+        for split in self.corpus.files[source]:
+            if not any(shard.split == split for shard in source_shards):
+                raise self._empty_split_error(source, split)
+
+        train_shards = [shard for shard in source_shards if shard.split == "train"]
+        held_out_shards = [shard for shard in source_shards if shard.split != "train"]
+        slicer = ShardSlicer(self.folder, train_shards, used_tokenizer, self.counts)
+        return held_out_shards + slicer.apply_limit_and_tails(selection, self.settings.max_tokens)
+
+    def _empty_split_error(self, source: str, split: str) -> UserError:
+        first_file, *other_files = self.corpus.files[source][split]
+        where = str(first_file.place)
+        if other_files:
+            where += f" and {len(other_files):,} more"
+        reasons = "".join(f"; {count:,} {description}" for description, count in self._nonzero_counts().items())
+        return UserError(f"There is no document for the {split} split in {where}{reasons}. Check the files.")
+
+    def _nonzero_counts(self) -> dict[str, int]:
+        return {description: count for description, count in self.counts.items() if count > 0}
+
+    def _publish(self, final_shards: list[Shard], used_tokenizer: Tokenizer) -> Dataset:
+        """Remove the shards that were cut or are not needed, and write the manifest."""
+        final_files = {self.folder / shard.path for shard in final_shards}
+        for split in SPLITS:
+            for file in (self.folder / split).children():
+                if file not in final_files:
+                    file.remove()
+
+        dataset = Dataset.write(
+            self.folder,
+            final_shards,
+            used_tokenizer,
+            settings=shard_settings(self.settings),
+            sources=[{"path": str(file.place), "bytes": file.size} for file in self.corpus.all_files],
+            counts=dict(sorted(self._nonzero_counts().items())),
+            passed_over=self.corpus.passed_over,
+        )
+        (self.folder / packing.RECEIPTS_FOLDER).remove()
+        return dataset
