@@ -21,6 +21,7 @@ FAST_RAY = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # The test that preempts a node switches it on again.
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",
     # A killed node refuses these checks at once. A busy one still has the usual timeout in which to answer.
     "RAY_health_check_initial_delay_ms": "0",
@@ -57,7 +58,8 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 ports = dict.fromkeys(["min_worker_port", "max_worker_port", "dashboard_agent_listen_port"], 0)
-node = Node(RayParams(gcs_address=sys.argv[1], num_cpus=1, object_store_memory=10**8, **ports), head=False)
+params = RayParams(gcs_address=sys.argv[1], num_cpus=1, object_store_memory=10**8, include_log_monitor=False, **ports)
+node = Node(params, head=False)
 print("Ray runtime started as", node.node_id)
 time.sleep(3600)
 """
@@ -186,6 +188,7 @@ class LocalCluster:
             f"--num-cpus={cpus}",
             "--object-store-memory=200000000",
             f"--temp-dir={self.checkout}/ray",
+            "--include-log-monitor=false",  # It only forwards the workers' output to drivers, which raylm declines.
             # No port is left at its default, so that several clusters can run side by side.
             f"--port={port}",
             f"--dashboard-port={self.dashboard_port}",

@@ -67,32 +67,19 @@ def test_more_workers_than_can_ever_start_are_rejected(workshop, cluster):
 
 
 @shared_head
-def test_a_whole_run_on_s3(workshop, cluster, s3):
-    Place.of(s3("whole/corpus.jsonl")).write(Path(workshop.corpus).read_bytes())
-    places = [
-        f"data.path={s3('whole/corpus.jsonl')}",
-        f"data.cache_dir={s3('whole/cache')}",
-        f"run.dir={s3('whole/run')}",
-    ]
-    words = ["pretrain", workshop.recipe_file(), *places, f"cluster.address={cluster.address}", "cluster.workers=1"]
-    raylm_command(*words).ends_with(0)
-
-    run = raylm.Run(Place.of(s3("whole/run")))
-    assert results(run) == results(workshop.trained())
-    assert_same_weights(run.final, workshop.trained().final)
-    assert raylm.load(run).generate("the").startswith("the")
-
-
-@shared_head
-def test_a_run_shrinks_and_grows_with_its_cluster_but_a_bug_is_not_retried(workshop, cluster, cli):
+def test_a_run_on_s3_shrinks_and_grows_with_its_cluster_but_a_bug_is_not_retried(workshop, cluster, cli, s3):
     """A node is lost without warning, another comes, and that one is preempted. Then the family raises an error."""
     gates = Gates(15, 23, 32)
     gates.add_bug(39)
-    words = ["pretrain", workshop.recipe_file(changes=FORTY_STEPS | gates.settings), "run.dir=out"]
+    corpus = s3("elastic/corpus.jsonl")
+    run_folder = s3("elastic/run")
+    Place.of(corpus).write(Path(workshop.corpus).read_bytes())
+    places = [f"data.path={corpus}", f"data.cache_dir={s3('elastic/cache')}", f"run.dir={run_folder}"]
+    words = ["pretrain", workshop.recipe_file(changes=FORTY_STEPS | gates.settings), *places]
     elastic = [f"cluster.address={cluster.address}", "cluster.workers=[1,2]", "cluster.max_failures=1"]
 
     node = cluster.add_node()
-    with raylm_command(*words, *elastic) as command:
+    with raylm_command(*words, *elastic, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="1") as command:
         gates.reached(15, 2, command)
         node.kill()
         gates.open(15)
@@ -119,9 +106,10 @@ def test_a_run_shrinks_and_grows_with_its_cluster_but_a_bug_is_not_retried(works
 
     gates.remove_bug(39)
     assert cli(*words).status == 0
-    run = raylm.Run(Place.of("out"))
+    run = raylm.Run(Place.of(run_folder))
     assert column(run, "step") == list(range(1, 41))
     assert_same_weights(run.final, workshop.train(changes=FORTY_STEPS).final, 1e-4)
+    assert raylm.load(run).generate("the").startswith("the")
 
 
 def fake_autoscaler_config(port):

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from raylm.cluster import logs, supervisor
+from raylm.cluster import logs, reaper, supervisor
 from raylm.cluster.internals import NodeType
 from raylm.cluster.resources import WorkerResources
 from raylm.errors import RaylmError, UserError
@@ -115,6 +115,17 @@ for words in (["prepare", {recipe!r}], ["pretrain", {recipe!r}, "run.dir=out"], 
 """)
     subprocess.run([sys.executable, "commands.py"], check=True)
     assert Path("out/final/model.safetensors").exists()
+
+
+def test_the_reaper_picks_only_the_agents_of_its_own_session():
+    def process(command, open_file):
+        return SimpleNamespace(cmdline=command.split, open_files=lambda: [SimpleNamespace(path=open_file)])
+
+    own_log = "/ray/session_a/logs/dashboard_agent.log"
+    assert reaper.is_agent_of("session_a", process("ray::DashboardAgent", own_log))
+    assert reaper.is_agent_of("session_a", process("python /lib/ray/dashboard/agent.py --log-dir=/ray/session_a", ""))
+    assert not reaper.is_agent_of("session_b", process("ray::DashboardAgent", own_log))
+    assert not reaper.is_agent_of("session_a", process(f"less {own_log}", own_log))
 
 
 def test_cluster_yaml_is_valid_pinned_closed_and_trains_on_gpus(monkeypatch):

@@ -302,7 +302,7 @@ while ray.available_resources().get("CPU") != 4:
     assert time.monotonic() < deadline, ray.available_resources()
     time.sleep(0.1)
 """)
-    with Command("python", "driver.py", RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0") as command:
+    with Command("python", "driver.py") as command:
         assert "2 at a time" in command.ends_with(0)
 
     rows = read_trials_csv()
