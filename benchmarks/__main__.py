@@ -1,3 +1,5 @@
+"""The command line of the benchmarks."""
+
 import importlib
 import os
 import platform
@@ -9,6 +11,7 @@ import typer
 
 from benchmarks.measure import Bench
 
+# Each is a module of this package with a function `run(bench)`.
 NAMES = ["time_to_loss", "throughput", "overhead", "preparation", "early_stopping", "drill"]
 
 
@@ -18,15 +21,19 @@ def main(
     repeats: Annotated[int, typer.Option(min=1, help="Rounds, in each of which every variant runs once.")] = 3,
     device: Annotated[str, typer.Option(help="cpu, or cuda for time_to_loss and throughput.")] = "cpu",
 ) -> None:
-    """Measure figures beside their baselines: alternating, as a median with its range."""
-    if unknown := set(names or []) - set(NAMES):
+    """Measure raylm beside its baselines. Each figure is the median over the rounds, followed by the range."""
+    names = names or NAMES
+    unknown = [name for name in names if name not in NAMES]
+    if unknown:
         raise typer.BadParameter(f"{', '.join(unknown)}: choose from {', '.join(NAMES)}")
+
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, device {device}")
-    for name in names or NAMES:
+    for name in names:
         print(f"\n## {name}", flush=True)
         with tempfile.TemporaryDirectory(prefix="raylm-bench-") as folder:
-            os.environ["RAYLM_STORAGE"] = folder
-            bench = Bench(Path(folder), corpora.absolute(), repeats, device)
+            os.environ["RAYLM_STORAGE"] = folder  # Each benchmark starts with an empty cache.
+            bench = Bench(folder=Path(folder), corpora=corpora.absolute(), repeats=repeats, device=device)
+            # A benchmark is imported only when it runs, because some need torch or transformers.
             importlib.import_module(f"benchmarks.{name}").run(bench)
 
 

@@ -1,95 +1,157 @@
-"""A fault drill: 20 kills at seeded, random moments over all five families. No run may be lost, no weight changed."""
+"""A fault drill: kill runs of all five families at seeded, random moments, 20 times in all.
 
-import json
+The drill fails if a run is lost, or if its weights or losses differ from those of an uninterrupted run. It reports the
+time from each kill to the first new step in the metrics log.
+"""
+
 import random
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections import defaultdict
 from pathlib import Path
 
 import psutil
 
-from benchmarks.measure import Bench, execute, pretrain, show
+from benchmarks.measure import Bench, fill_cache, pretrain, read_metrics, show
 
 STEPS = 80
-SETTINGS = [f"train.steps={STEPS}", "train.batch_size=4", "data.seq_len=40", "train.log_every=1", "cluster.threads=1"]
-SETTINGS += ["train.checkpoint_every=2", "train.eval_every=10", "train.eval_rows=4", "train.sample_every=0"]
-SETTINGS += ["data.tokenizer=char", "data.max_tokens=100000", "data.test_fraction=0", "data.validation_fraction=0.01"]
-# Families on two workers lose workers and drivers; those in-process lose their one process.
-WORKERS = {"gpt": 0, "moe": 2, "denoiser": 0, "rwkv7": 0, "srcn": 2}
-KILLS = 4  # For each family.
+SETTINGS = [
+    f"train.steps={STEPS}",
+    "train.batch_size=4",
+    "train.log_every=1",  # So the number of lines in the metrics log is the number of the step.
+    "train.checkpoint_every=2",
+    "train.eval_every=10",
+    "train.eval_rows=4",
+    "train.sample_every=0",
+    "data.seq_len=40",
+    "data.tokenizer=char",
+    "data.max_tokens=100000",
+    "data.test_fraction=0",
+    "data.validation_fraction=0.01",
+    "cluster.threads=1",
+]
+
+# A run on two workers loses workers and drivers. A run without Ray loses its only process.
+WORKERS_BY_FAMILY = {"gpt": 0, "moe": 2, "denoiser": 0, "rwkv7": 0, "srcn": 2}
+KILLS_PER_FAMILY = 4
+
+# The steps after which a kill may come. They are spaced out, and leave the run time to go on after the last one.
+KILL_STEPS = range(3, STEPS - 20, 6)
+MAX_KILL_DELAY_SECONDS = 0.1  # A random delay lets a kill land in any part of a step or a checkpoint.
+LOG_SETTLE_SECONDS = 0.3  # After a worker's death, a step that was already done may still be logged.
+WORKER_EXIT_SECONDS = 10  # The longest wait for the workers of a killed driver to exit.
+POLL_SECONDS = 0.005
 
 
 def run(bench: Bench) -> None:
-    draws = random.Random(0)
-    recoveries: dict[str, list[float]] = {}
-    for family, workers in WORKERS.items():
+    generator = random.Random(0)
+    recovery_seconds: dict[str, list[float]] = defaultdict(list)
+
+    for family, workers in WORKERS_BY_FAMILY.items():
         settings = [f"{family}-tiny", *SETTINGS, f"cluster.workers={workers}"]
-        execute("-m", "raylm", "prepare", *settings, "cluster.workers=0")
-        unbroken, broken = bench.folder / f"{family}-unbroken", bench.folder / family
-        pretrain(unbroken, *settings)
-        victims = draws.sample(["worker", "driver"] * (KILLS // 2), KILLS) if workers else ["in-process run"] * KILLS
-        steps = sorted(draws.sample(range(3, STEPS - 20, 6), KILLS))
-        for victim, seconds in zip(victims, _torment(broken, settings, victims, steps, draws), strict=True):
-            recoveries.setdefault(victim, []).append(seconds)
-        for name in ("final/model.safetensors", "best/model.safetensors"):
-            if (broken / name).read_bytes() != (unbroken / name).read_bytes():
-                sys.exit(f"{family}: {name} differs from the unbroken run's.")
-        if _losses(broken) != _losses(unbroken):
-            sys.exit(f"{family}: the log differs from the unbroken run's.")
-        print(f"{family}: {KILLS} kills ({', '.join(victims)}); weights and log equal the unbroken run's", flush=True)
-    for victim, seconds in recoveries.items():
-        show(f"Seconds from killing the {victim} ({len(seconds)} times) to a step beyond the last logged", seconds)
+        fill_cache(*settings)
+        reference_folder = bench.folder / f"{family}-uninterrupted"
+        pretrain(reference_folder, *settings)
+
+        targets = _choose_targets(workers, generator)
+        steps = sorted(generator.sample(KILL_STEPS, KILLS_PER_FAMILY))
+        interrupted = InterruptedRun(bench.folder / family, settings, generator)
+        for target, step in zip(targets, steps, strict=True):
+            recovery_seconds[target].append(interrupted.kill_and_recover(target, step))
+        interrupted.finish()
+
+        _check_same_result(family, interrupted.folder, reference_folder)
+        kills = f"{KILLS_PER_FAMILY} kills ({', '.join(targets)})"
+        print(f"{family}: {kills}; the weights and losses equal those of the uninterrupted run", flush=True)
+
+    for target, seconds in recovery_seconds.items():
+        show(f"Seconds from killing the {target} ({len(seconds)} times) to the first new step", seconds)
+
+
+def _choose_targets(workers: int, generator: random.Random) -> list[str]:
+    """Return which process each kill is aimed at."""
+    if workers == 0:
+        return ["in-process run"] * KILLS_PER_FAMILY
+    targets = ["worker", "driver"] * (KILLS_PER_FAMILY // 2)
+    return generator.sample(targets, KILLS_PER_FAMILY)
+
+
+def _check_same_result(family: str, folder: Path, reference_folder: Path) -> None:
+    for name in ("final/model.safetensors", "best/model.safetensors"):
+        if (folder / name).read_bytes() != (reference_folder / name).read_bytes():
+            sys.exit(f"{family}: {name} differs from that of the uninterrupted run.")
+    if _losses(folder) != _losses(reference_folder):
+        sys.exit(f"{family}: the logged losses differ from those of the uninterrupted run.")
 
 
 def _losses(folder: Path) -> list[tuple[int, float | None]]:
-    lines = (folder / "metrics.jsonl").read_text().splitlines()
-    return [(record["step"], record.get("train/loss")) for record in map(json.loads, lines)]
+    return [(record["step"], record.get("train/loss")) for record in read_metrics(folder)]
 
 
-def _torment(
-    folder: Path, settings: list[str], victims: list[str], steps: list[int], draws: random.Random
-) -> list[float]:
-    def start() -> subprocess.Popen[bytes]:
-        words = [sys.executable, "-m", "raylm", "pretrain", *settings, f"run.dir={folder}"]
+class InterruptedRun:
+    """A running `raylm pretrain` command whose processes can be killed."""
+
+    def __init__(self, folder: Path, settings: list[str], generator: random.Random) -> None:
+        self.folder = folder
+        self.settings = settings
+        self.generator = generator
+        self.driver = self._start_driver()
+
+    def kill_and_recover(self, target: str, step: int) -> float:
+        """Kill a process soon after `step`. Return the seconds until the run logs a new step."""
+        self._wait_for_step(step)
+        time.sleep(self.generator.uniform(0, MAX_KILL_DELAY_SECONDS))
+        descendants = psutil.Process(self.driver.pid).children(recursive=True)
+
+        killed_at = time.monotonic()
+        if target == "worker":
+            # raylm restarts the workers by itself.
+            self.generator.choice(_train_workers(descendants)).kill()
+            time.sleep(LOG_SETTLE_SECONDS)
+        else:
+            # The user has to run the same command again.
+            self.driver.kill()
+            self.driver.wait()
+            self.driver = self._start_driver()
+            psutil.wait_procs(_train_workers(descendants), timeout=WORKER_EXIT_SECONDS)
+
+        last_step = self._logged_steps()
+        if last_step >= STEPS:
+            sys.exit(f"The run in {self.folder} was over before the kill took effect. Make the drill's runs longer.")
+        self._wait_for_step(last_step + 1)
+        return time.monotonic() - killed_at
+
+    def finish(self) -> None:
+        if self.driver.wait() != 0:
+            sys.exit(self._lost_message())
+
+    def _start_driver(self) -> subprocess.Popen[bytes]:
+        words = [sys.executable, "-m", "raylm", "pretrain", *self.settings, f"run.dir={self.folder}"]
         return subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
-    def logged() -> int:
-        return (folder / "metrics.jsonl").read_bytes().count(b"\n") if (folder / "metrics.jsonl").exists() else 0
+    def _logged_steps(self) -> int:
+        log = self.folder / "metrics.jsonl"
+        return log.read_bytes().count(b"\n") if log.exists() else 0
 
-    def wait_for(step: int) -> None:
-        while logged() < step:
-            if driver.poll() is not None:
-                sys.exit(f"The run in {folder} was lost: its command ended with {driver.returncode}.")
-            time.sleep(0.005)
+    def _wait_for_step(self, step: int) -> None:
+        while self._logged_steps() < step:
+            if self.driver.poll() is not None:
+                sys.exit(self._lost_message())
+            time.sleep(POLL_SECONDS)
 
-    driver, recoveries = start(), []
-    for victim, step in zip(victims, steps, strict=True):
-        wait_for(step)
-        time.sleep(draws.uniform(0, 0.1))
-        family = psutil.Process(driver.pid).children(recursive=True)
-        killed_at = time.monotonic()
-        if victim == "worker":
-            draws.choice([it for it in family if _is_worker(it)]).kill()
-            time.sleep(0.3)
-            reached = logged()
-        else:
-            driver.kill()
-            driver.wait()
-            driver = start()
-            psutil.wait_procs([it for it in family if _is_worker(it)], timeout=10)
-            reached = logged()
-        if reached >= STEPS:
-            sys.exit(f"The run in {folder} was over before the kill took effect. Make the drill's runs longer.")
-        wait_for(reached + 1)
-        recoveries.append(time.monotonic() - killed_at)
-    if driver.wait():
-        sys.exit(f"The run in {folder} was lost: its command ended with {driver.returncode}.")
-    return recoveries
+    def _lost_message(self) -> str:
+        return f"The run in {self.folder} was lost: its command ended with status {self.driver.returncode}."
 
 
-def _is_worker(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return "".join(process.cmdline()).startswith("ray::RayTrainWorker")
-    return False
+def _train_workers(processes: list[psutil.Process]) -> list[psutil.Process]:
+    """Pick out Ray Train's workers by their process titles."""
+    workers = []
+    for process in processes:
+        try:
+            title = "".join(process.cmdline())
+        except psutil.Error:  # The process has ended.
+            continue
+        if title.startswith("ray::RayTrainWorker"):
+            workers.append(process)
+    return workers

@@ -1,50 +1,67 @@
-"""ASHA against the full search, on 16 learning rates."""
+"""Compares a sweep that stops poor trials early (ASHA) with the full search, on 16 learning rates."""
 
 import csv
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import yaml
 
-from benchmarks.measure import Bench, alternate, execute, show, show_ratio
+from benchmarks.measure import Bench, alternate, fill_cache, run_raylm, show, show_ratio
 from raylm import Run
 from raylm.storage import Place
 
+RECIPE = "gpt-shakespeare"
+LEARNING_RATES = [round(1e-4 * 10 ** (index / 5), 6) for index in range(16)]  # From 1e-4 to 0.1, five to a decade.
 SPACE = {
-    "recipe": "gpt-shakespeare",
+    "recipe": RECIPE,
     "settings": {"train.steps": 200, "train.eval_every": 20, "train.eval_rows": 64, "cluster.workers": 0},
-    "search": {"optim.lr": {"grid": [round(1e-4 * 10 ** (n / 5), 6) for n in range(16)]}},
+    "search": {"optim.lr": {"grid": LEARNING_RATES}},
 }
 
 
 class Result(NamedTuple):
-    loss: float
-    steps: int
-    seconds: float
+    best_loss: float
+    steps: int  # Summed over all trials.
+    seconds: float  # Of the whole command.
 
 
 def run(bench: Bench) -> None:
     (bench.folder / "space.yaml").write_text(yaml.safe_dump(SPACE))
-    files = bench.corpus("tinyshakespeare/train.txt"), bench.corpus("tinyshakespeare/val.txt")
+    fill_cache(RECIPE, *bench.shakespeare().settings())
 
-    def search(early: bool, number: int) -> Result:
-        folder = bench.folder / f"{early}-{number}"
-        settings = [f"data.path={files[0]}", f"data.validation_path={files[1]}", f"run.dir={folder}"]
-        execute("-m", "raylm", "prepare", "gpt-shakespeare", *settings, "cluster.workers=0")
-        settings += [f"sweep.early_stopping={early}", f"sweep.seed={number}"]
-        finished = execute("-m", "raylm", "sweep", bench.folder / "space.yaml", *settings)
-        with Path(folder, "trials.csv").open() as file:
-            trials = list(csv.DictReader(file))
-        # A stopped trial goes a little further than where it was judged. Its checkpoint tells how far.
-        saved = [Run(Place.of(folder / trial["trial"])).checkpoints.all() for trial in trials]
-        steps = sum(
-            max([int(trial["steps"]), *(it.step for it in own)]) for trial, own in zip(trials, saved, strict=True)
-        )
-        return Result(float(trials[0]["val/loss"]), steps, finished.seconds)
+    variants = {
+        "Full search": partial(_sweep, bench, early_stopping=False),
+        "ASHA": partial(_sweep, bench, early_stopping=True),
+    }
+    results = alternate(variants, bench.repeats)
 
-    results = alternate({"Full": lambda n: search(False, n), "ASHA": lambda n: search(True, n)}, bench.repeats)
-    full, asha = (Result(*zip(*rounds, strict=True)) for rounds in results.values())
-    for name, result in (("Full search", full), ("ASHA", asha)):
-        show(f"{name}: best loss", result.loss, ".4f")
-        show(f"{name}: seconds", result.seconds)
-    show_ratio("ASHA's share of the steps", asha.steps, full.steps)
+    for name, rounds in results.items():
+        show(f"{name}: best loss", [result.best_loss for result in rounds], ".4f")
+        show(f"{name}: seconds", [result.seconds for result in rounds])
+    asha_steps = [result.steps for result in results["ASHA"]]
+    full_steps = [result.steps for result in results["Full search"]]
+    show_ratio("Fraction of the steps that ASHA trained", asha_steps, full_steps)
+
+
+def _sweep(bench: Bench, round_number: int, *, early_stopping: bool) -> Result:
+    folder = bench.folder / f"early-stopping-{early_stopping}-{round_number}"
+    command = run_raylm(
+        "sweep",
+        bench.folder / "space.yaml",
+        *bench.shakespeare().settings(),
+        f"run.dir={folder}",
+        f"sweep.early_stopping={early_stopping}",
+        f"sweep.seed={round_number}",
+    )
+    with (folder / "trials.csv").open() as file:
+        trials = list(csv.DictReader(file))  # The best trial comes first.
+    steps = sum(_steps_trained(folder, trial) for trial in trials)
+    return Result(best_loss=float(trials[0]["val/loss"]), steps=steps, seconds=command.seconds)
+
+
+def _steps_trained(sweep_folder: Path, trial: dict[str, str]) -> int:
+    """A stopped trial trains a little beyond the step at which it was scored. Its last checkpoint shows how far."""
+    checkpoints = Run(Place.of(sweep_folder / trial["trial"])).checkpoints.all()
+    checkpoint_steps = [checkpoint.step for checkpoint in checkpoints]
+    return max([int(trial["steps"]), *checkpoint_steps])

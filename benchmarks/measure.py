@@ -1,4 +1,8 @@
-"""Measuring side by side. A shared machine drifts, so only ratios within one round count."""
+"""What the benchmarks share: running variants in turn, timing commands, and printing figures.
+
+The speed of a shared machine drifts. So a benchmark runs in rounds, in each of which every variant runs once, and a
+ratio is only ever taken between two measurements of the same round.
+"""
 
 import json
 import statistics
@@ -6,7 +10,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -15,67 +18,115 @@ import psutil
 
 T = TypeVar("T")
 
+MEMORY_SAMPLE_SECONDS = 0.5
+
+
+class TextFiles(NamedTuple):
+    """A corpus that is already split."""
+
+    train: Path
+    validation: Path
+
+    def settings(self) -> list[str]:
+        return [f"data.path={self.train}", f"data.validation_path={self.validation}"]
+
 
 @dataclass(frozen=True)
 class Bench:
-    folder: Path
+    """The options of one benchmark."""
+
+    folder: Path  # A temporary folder, which also holds raylm's cache.
     corpora: Path
-    repeats: int
+    repeats: int  # The number of rounds.
     device: str
 
     def corpus(self, name: str) -> Path:
-        if not (self.corpora / name).exists():
-            sys.exit(f"{self.corpora / name} is missing. docs/performance.md says where it comes from.")
-        return self.corpora / name
+        path = self.corpora / name
+        if not path.exists():
+            sys.exit(f"{path} is missing. docs/performance.md says where it comes from.")
+        return path
+
+    def shakespeare(self) -> TextFiles:
+        return TextFiles(self.corpus("tinyshakespeare/train.txt"), self.corpus("tinyshakespeare/val.txt"))
 
 
 def alternate(variants: Mapping[str, Callable[[int], T]], rounds: int) -> dict[str, list[T]]:
-    """Each variant is called with the round's number."""
+    """Call every variant once in each round, with the round's number. Return each variant's results, by round."""
     results: dict[str, list[T]] = {name: [] for name in variants}
-    for number in range(rounds):
+    for round_number in range(rounds):
         for name, variant in variants.items():
-            results[name].append(variant(number))
+            results[name].append(variant(round_number))
     return results
 
 
-def spread(values: Sequence[float], form: str = ".3g") -> str:
-    median = f"{statistics.median(values):{form}}"
-    return f"{median} ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else median
+def show(label: str, values: Sequence[float], format_spec: str = ".3g") -> None:
+    """Print the median of the values, followed by their range if there are several."""
+    text = f"{statistics.median(values):{format_spec}}"
+    if len(values) > 1:
+        text += f" ({min(values):{format_spec}} to {max(values):{format_spec}})"
+    print(f"{label}: {text}", flush=True)
 
 
-def show(label: str, values: Sequence[float], form: str = ".3g") -> None:
-    print(f"{label}: {spread(values, form)}", flush=True)
+def show_ratio(label: str, numerators: Sequence[float], denominators: Sequence[float]) -> None:
+    """Divide round by round, and print the median and the range of the ratios."""
+    ratios = [numerator / denominator for numerator, denominator in zip(numerators, denominators, strict=True)]
+    show(label, ratios, ".2f")
 
 
-def show_ratio(label: str, over: Sequence[float], under: Sequence[float]) -> None:
-    show(label, [one / other for one, other in zip(over, under, strict=True)], ".2f")
-
-
-class Finished(NamedTuple):
-    began: float  # By the wall clock, which other processes share.
+class FinishedCommand(NamedTuple):
+    started_at: float  # By the wall clock, so that it can be compared with times from other processes.
     seconds: float
-    peak_bytes: int
+    peak_bytes: int  # Zero unless the memory was measured.
     output: str
 
 
-def execute(*words: object, weigh: bool = False) -> Finished:
-    """Run Python with these arguments. `weigh` samples the memory that it and all its children do not share."""
-    began, peak = time.time(), 0
-    pipe = subprocess.PIPE
-    with subprocess.Popen([sys.executable, *map(str, words)], stdout=pipe, stderr=pipe, text=True) as process:
+def run_python(*arguments: object, measure_memory: bool = False) -> FinishedCommand:
+    """Run Python with these arguments in a new process. If it fails, end the benchmark with its error output."""
+    words = [str(argument) for argument in arguments]
+    timeout = MEMORY_SAMPLE_SECONDS if measure_memory else None
+    peak_bytes = 0
+    started_at = time.time()
+    with subprocess.Popen(
+        [sys.executable, *words], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
         while True:
-            with suppress(subprocess.TimeoutExpired):
-                output, errors = process.communicate(timeout=0.5 if weigh else None)
+            try:
+                output, errors = process.communicate(timeout=timeout)
                 break
-            with suppress(psutil.Error):
-                family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
-                peak = max(peak, sum(memory.rss - memory.shared for memory in (it.memory_info() for it in family)))
+            except subprocess.TimeoutExpired:
+                peak_bytes = max(peak_bytes, _unshared_bytes(process.pid))
     if process.returncode:
-        sys.exit(f"{' '.join(map(str, words))} failed:\n{errors}")
-    return Finished(began, time.time() - began, peak, output)
+        sys.exit(f"{' '.join(words)} failed:\n{errors}")
+    seconds = time.time() - started_at
+    return FinishedCommand(started_at=started_at, seconds=seconds, peak_bytes=peak_bytes, output=output)
 
 
-def pretrain(folder: Path, *settings: str) -> tuple[Finished, dict[str, Any]]:
-    """The whole command, and its report."""
-    finished = execute("-m", "raylm", "pretrain", *settings, f"run.dir={folder}")
-    return finished, json.loads((folder / "report.json").read_text())
+def _unshared_bytes(pid: int) -> int:
+    """Return the resident memory that a process and its descendants do not share, or zero if one has just ended."""
+    try:
+        parent = psutil.Process(pid)
+        usages = [process.memory_info() for process in [parent, *parent.children(recursive=True)]]
+    except psutil.Error:
+        return 0
+    return sum(usage.rss - usage.shared for usage in usages)
+
+
+def run_raylm(*arguments: object, measure_memory: bool = False) -> FinishedCommand:
+    return run_python("-m", "raylm", *arguments, measure_memory=measure_memory)
+
+
+def fill_cache(*settings: str) -> None:
+    """Prepare the data without Ray, so that the commands that are timed afterwards find it in the cache."""
+    run_raylm("prepare", *settings, "cluster.workers=0")
+
+
+def pretrain(run_folder: Path, *settings: str) -> tuple[FinishedCommand, dict[str, Any]]:
+    """Time the whole `raylm pretrain` command. Return it with the run's report."""
+    command = run_raylm("pretrain", *settings, f"run.dir={run_folder}")
+    report = json.loads((run_folder / "report.json").read_text())
+    return command, report
+
+
+def read_metrics(run_folder: Path) -> list[dict[str, Any]]:
+    lines = (run_folder / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]

@@ -1,75 +1,109 @@
-"""What Ray Train costs: steady speed against this process, two workers against one, and the start."""
+"""Measures what Ray Train costs.
 
-import json
+It compares one worker with a run without Ray, two workers with one, and raylm's start-up with that of an empty script.
+"""
+
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from benchmarks.measure import Bench, alternate, execute, pretrain, show, show_ratio
+from benchmarks.measure import Bench, alternate, fill_cache, pretrain, read_metrics, run_python, show, show_ratio
 
-SETTINGS = ["gpt-tiny", "cluster.threads=1", "train.batch_size=64", "train.micro_batch_size=16", "train.steps=60"]
-SETTINGS += ["train.log_every=1", "train.sample_every=0", "train.eval_rows=2", "data.validation_fraction=0.002"]
-EMPTY_TRAINER = """
-import sys, time, ray
-from ray.train import RunConfig, ScalingConfig
-from ray.train.torch import TorchTrainer
-
-ray.init("local", include_dashboard=False, log_to_driver=False)
-folder = sys.argv[1]
-def work():
-    with open(f"{folder}/began", "w") as file:
-        print(time.time(), file=file)
-TorchTrainer(work, scaling_config=ScalingConfig(num_workers=1), run_config=RunConfig(storage_path=folder)).fit()
-"""
+SETTINGS = [
+    "gpt-tiny",
+    "cluster.threads=1",
+    "train.batch_size=64",
+    "train.micro_batch_size=16",
+    "train.steps=60",
+    "train.log_every=1",
+    # Sampling and evaluation are not the subject, so they are cut to a minimum.
+    "train.sample_every=0",
+    "train.eval_rows=2",
+    "data.validation_fraction=0.002",
+]
+POLL_SECONDS = 0.02
 
 
 class Result(NamedTuple):
-    start_seconds: float  # To the end of the first step.
-    first_step_seconds: float = 0.0
-    tokens_per_s: float = 0.0
+    tokens_per_second: float  # Without the first two steps, which are slower.
+    seconds_to_first_step_start: float  # Both of these count from the start of the command.
+    seconds_to_first_step_end: float
 
 
 def run(bench: Bench) -> None:
-    execute("-m", "raylm", "prepare", *SETTINGS, "cluster.workers=0")
-
-    def empty(_: int) -> Result:
-        began = execute("-c", EMPTY_TRAINER, bench.folder).began
-        return Result(float((bench.folder / "began").read_text()) - began)
-
-    def apart(number: int) -> Result:
-        """The most that two workers could give: two runs that never wait for each other, at the slower one's pace."""
-        with ThreadPoolExecutor() as pool:
-            both = pool.map(lambda name: _train(bench.folder / f"{name}-{number}", 0), "ab")
-        return Result(0, 0, 2 * min(result.tokens_per_s for result in both))
-
+    fill_cache(*SETTINGS)
     variants = {
-        f"cluster.workers={n}": lambda number, n=n: _train(bench.folder / f"{n}-{number}", n) for n in (0, 1, 2)
+        "in-process": partial(_train, bench, "in-process", workers=0),
+        "one worker": partial(_train, bench, "one-worker", workers=1),
+        "two workers": partial(_train, bench, "two-workers", workers=2),
+        "independent runs": partial(_speed_of_two_independent_runs, bench),
+        "empty trainer": partial(_seconds_to_start_empty_trainer, bench),
     }
-    *trained, trivial = alternate(variants | {"apart": apart, "empty": empty}, bench.repeats).values()
-    here, one, two, ceiling = ([result.tokens_per_s for result in rounds] for rounds in trained)
-    show("In-process, tokens/s", here, ",.0f")
-    show_ratio("Ray Train against in-process", one, here)
-    show_ratio("Two workers against one", two, one)
-    show_ratio("Two separate in-process runs against one", ceiling, here)
-    theirs = [result.start_seconds for result in trivial]
-    show("Seconds to an empty TorchTrainer's first line", theirs)
-    starts = [result.start_seconds - result.first_step_seconds for result in trained[1]]
-    show_ratio("Start of the first step against that", starts, theirs)
-    show_ratio("End of the first step against that", [result.start_seconds for result in trained[1]], theirs)
+    results: dict[str, list[Any]] = alternate(variants, bench.repeats)
+
+    in_process = [result.tokens_per_second for result in results["in-process"]]
+    one_worker = [result.tokens_per_second for result in results["one worker"]]
+    two_workers = [result.tokens_per_second for result in results["two workers"]]
+    show("In-process, tokens/s", in_process, ",.0f")
+    show_ratio("Ray Train against in-process", one_worker, in_process)
+    show_ratio("Two workers against one", two_workers, one_worker)
+    show_ratio("Two independent in-process runs against one", results["independent runs"], in_process)
+
+    empty_trainer = results["empty trainer"]
+    first_step_start = [result.seconds_to_first_step_start for result in results["one worker"]]
+    first_step_end = [result.seconds_to_first_step_end for result in results["one worker"]]
+    show("Seconds until an empty TorchTrainer's worker starts", empty_trainer)
+    show_ratio("Start of the first step against that", first_step_start, empty_trainer)
+    show_ratio("End of the first step against that", first_step_end, empty_trainer)
 
 
-def _train(folder: Path, workers: int) -> Result:
-    log, first_record = folder / "metrics.jsonl", []
+def _train(bench: Bench, name: str, round_number: int, *, workers: int) -> Result:
+    folder = bench.folder / f"{name}-{round_number}"
+    watcher = FirstRecordWatcher(folder / "metrics.jsonl")
+    watcher.start()
+    command, _ = pretrain(folder, *SETTINGS, f"cluster.workers={workers}")
+    watcher.join()
 
-    def watch() -> None:
-        while not (log.exists() and log.stat().st_size):
-            time.sleep(0.02)
-        first_record.append(time.time())
+    first, second, *_, last = read_metrics(folder)
+    steady_tokens = last["tokens"] - second["tokens"]
+    steady_seconds = last["perf/train_seconds"] - second["perf/train_seconds"]
+    seconds_to_first_record = watcher.seen_at - command.started_at
+    return Result(
+        tokens_per_second=steady_tokens / steady_seconds,
+        seconds_to_first_step_start=seconds_to_first_record - first["perf/train_seconds"],
+        seconds_to_first_step_end=seconds_to_first_record,
+    )
 
-    threading.Thread(target=watch, daemon=True).start()
-    finished, _ = pretrain(folder, *SETTINGS, f"cluster.workers={workers}")
-    first, second, *_, last = map(json.loads, log.read_text().splitlines())
-    speed = (last["tokens"] - second["tokens"]) / (last["perf/train_seconds"] - second["perf/train_seconds"])
-    return Result(first_record[0] - finished.began, first["perf/train_seconds"], speed)
+
+class FirstRecordWatcher(threading.Thread):
+    """Notes the wall-clock time at which a metrics log gets its first record."""
+
+    seen_at: float
+
+    def __init__(self, log: Path) -> None:
+        super().__init__(daemon=True)
+        self.log = log
+
+    def run(self) -> None:
+        while not self.log.exists() or self.log.stat().st_size == 0:
+            time.sleep(POLL_SECONDS)
+        self.seen_at = time.time()
+
+
+def _speed_of_two_independent_runs(bench: Bench, round_number: int) -> float:
+    """Return the most tokens per second that two workers could reach on these cores.
+
+    Two runs at once never wait for each other. Workers must keep in step, so both count at the slower run's speed.
+    """
+    with ThreadPoolExecutor() as pool:
+        futures = [pool.submit(_train, bench, name, round_number, workers=0) for name in ("first", "second")]
+    return 2 * min(future.result().tokens_per_second for future in futures)
+
+
+def _seconds_to_start_empty_trainer(bench: Bench, round_number: int) -> float:
+    command = run_python("-m", "benchmarks.empty_trainer", bench.folder)
+    worker_started_at = float((bench.folder / "started_at").read_text())
+    return worker_started_at - command.started_at

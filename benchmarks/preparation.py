@@ -1,4 +1,7 @@
-"""`raylm prepare` against datatrove on 1 GB of JSON Lines, and how its time and memory grow with the input."""
+"""Compares `raylm prepare` with datatrove on 1 GB of JSON Lines, and shows how its time and memory grow with the input.
+
+The benchmark fails unless both produce the same token ids.
+"""
 
 import gzip
 import hashlib
@@ -8,91 +11,114 @@ import os
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.measure import Bench, Finished, alternate, execute, show, show_ratio
+from benchmarks.measure import Bench, FinishedCommand, alternate, run_python, run_raylm, show, show_ratio
 from raylm.data import shards
 from raylm.storage import Place, hub
 
-DATATROVE = """
-import sys
-from datatrove.executor import LocalPipelineExecutor
-from datatrove.pipeline.readers import JsonlReader
-from datatrove.pipeline.tokens import DocumentTokenizer
 
-if __name__ == "__main__":
-    corpus, tokenizer, out, cores = sys.argv[1:]
-    tokenize = DocumentTokenizer(out, tokenizer, eos_token="<|endoftext|>", shuffle_documents=False)
-    LocalPipelineExecutor([JsonlReader(corpus), tokenize], tasks=int(cores), logging_dir=f"{out}-logs").run()
-"""
+class InputSize(NamedTuple):
+    files: int
+    total_bytes: int
+
+
+class Result(NamedTuple):
+    command: FinishedCommand
+    token_hash: str | None  # Only for the input that datatrove gets too.
+
+
+CORES = os.cpu_count() or 1
+INPUTS = {
+    "1,000 files": InputSize(files=1000, total_bytes=10**7),
+    "10,000 files": InputSize(files=10_000, total_bytes=10**8),
+    # datatrove never splits a file, so it needs one for each core.
+    "100 MB": InputSize(files=CORES, total_bytes=10**8),
+    "1 GB": InputSize(files=CORES, total_bytes=10**9),
+}
+COMPARED_INPUT = "1 GB"
+TENTH_OF = {"1 GB": "100 MB", "10,000 files": "1,000 files"}
+MAX_DOCUMENT_CHARACTERS = 4000
 
 
 def run(bench: Bench) -> None:
-    folder, cores = bench.folder, os.cpu_count() or 1
-    tokenizer = hub.download("openai-community/gpt2", "tokenizer.json")[0] / "tokenizer.json"
-    # datatrove never splits a file, so it gets one for each core.
-    inputs = {
-        "1 GB": (cores, 10**9),
-        "100 MB": (cores, 10**8),
-        "10,000 files": (10**4, 10**8),
-        "1,000 files": (1000, 10**7),
-    }
-    for name, (files, size) in inputs.items():
-        _write(folder / name, _lines(bench), files, size // files)
-    (folder / "theirs.py").write_text(DATATROVE)
-    hashes = set()
+    tokenizer_folder, _ = hub.download("openai-community/gpt2", "tokenizer.json")
+    tokenizer = tokenizer_folder / "tokenizer.json"
+    for name, size in INPUTS.items():
+        _write_input(bench.folder / name, _endless_json_lines(bench), size)
 
-    def ours(name: str) -> Finished:
-        settings = [f"data.path={folder / name}", f"data.tokenizer={tokenizer}", "data.validation_fraction=0"]
-        finished = execute("-m", "raylm", "prepare", *settings, "--json", weigh=True)
-        if name == "1 GB":
-            files = sorted(Path(json.loads(finished.output)["path"], "train").iterdir())
-            hashes.add(_hash(shards.read(Place.of(file)).tokens for file in files))
-        shutil.rmtree(folder / "cache")
-        return finished
-
-    def theirs(number: int) -> Finished:
-        finished = execute(folder / "theirs.py", folder / "1 GB", tokenizer, folder / f"out-{number}", cores)
-        hashes.add(_hash(np.fromfile(file, np.uint16) for file in sorted(folder.glob(f"out-{number}/*.ds"))))
-        return finished
-
-    variants = {name: lambda _, name=name: ours(name) for name in reversed(inputs)} | {"datatrove": theirs}
+    variants = {name: partial(_prepare_with_raylm, bench, tokenizer, name) for name in INPUTS}
+    variants["datatrove"] = partial(_prepare_with_datatrove, bench, tokenizer)
     results = alternate(variants, bench.repeats)
-    if len(hashes) != 1:
-        sys.exit("raylm and datatrove gave different ids.")
-    seconds = {name: [it.seconds for it in rounds] for name, rounds in results.items()}
-    memory = {name: [it.peak_bytes / 1e6 for it in rounds] for name, rounds in results.items()}
-    for name in results:
+
+    token_hashes = {result.token_hash for result in results[COMPARED_INPUT] + results["datatrove"]}
+    if len(token_hashes) != 1:
+        sys.exit("raylm and datatrove produced different token ids.")
+
+    seconds = {}
+    megabytes = {}
+    for name, rounds in results.items():
+        seconds[name] = [result.command.seconds for result in rounds]
+        megabytes[name] = [result.command.peak_bytes / 1e6 for result in rounds]
         show(f"{name}: seconds", seconds[name])
-    show_ratio("Times as fast as datatrove, with the same ids", seconds["datatrove"], seconds["1 GB"])
-    for large, small in (("1 GB", "100 MB"), ("10,000 files", "1,000 files")):
+    show_ratio("Times as fast as datatrove, with the same token ids", seconds["datatrove"], seconds[COMPARED_INPUT])
+    for large, small in TENTH_OF.items():
         show_ratio(f"{large} against {small}: time", seconds[large], seconds[small])
-        show(f"{large}: peak MB", memory[large], ",.0f")
-        show_ratio(f"{large} against {small}: peak memory", memory[large], memory[small])
+        show(f"{large}: peak MB", megabytes[large], ",.0f")
+        show_ratio(f"{large} against {small}: peak memory", megabytes[large], megabytes[small])
 
 
-def _lines(bench: Bench) -> Iterator[bytes]:
-    """Speeches and stories in documents of up to 4,000 characters, over and over, each numbered."""
-    texts = []
+def _prepare_with_raylm(bench: Bench, tokenizer: Path, input_name: str, round_number: int) -> Result:
+    settings = [f"data.path={bench.folder / input_name}", f"data.tokenizer={tokenizer}", "data.validation_fraction=0"]
+    command = run_raylm("prepare", *settings, "--json", measure_memory=True)
+
+    token_hash = None
+    if input_name == COMPARED_INPUT:
+        dataset_folder = Path(json.loads(command.output)["path"])
+        files = sorted((dataset_folder / "train").iterdir())
+        token_hash = _hash(shards.read(Place.of(file)).tokens for file in files)
+
+    shutil.rmtree(bench.folder / "cache")  # Otherwise the next round would have nothing to do.
+    return Result(command, token_hash)
+
+
+def _prepare_with_datatrove(bench: Bench, tokenizer: Path, round_number: int) -> Result:
+    out = bench.folder / f"datatrove-{round_number}"
+    command = run_python("-m", "benchmarks.datatrove_baseline", bench.folder / COMPARED_INPUT, tokenizer, out, CORES)
+    files = sorted(out.glob("*.ds"))
+    return Result(command, _hash(np.fromfile(file, np.uint16) for file in files))
+
+
+def _endless_json_lines(bench: Bench) -> Iterator[bytes]:
+    """Cut speeches and stories into documents, and repeat them forever. A leading number makes each one unique."""
+    documents = []
     for name in ("sotu/sotu.jsonl.gz", "tinystories/stories.jsonl.gz"):
         for line in gzip.decompress(bench.corpus(name).read_bytes()).splitlines():
             text = json.loads(line)["text"]
-            texts += [json.dumps(text[start : start + 4000])[1:].encode() for start in range(0, len(text), 4000)]
-    return (b'{"text": "%d %s}\n' % pair for pair in enumerate(itertools.cycle(texts)))
+            for start in range(0, len(text), MAX_DOCUMENT_CHARACTERS):
+                documents.append(text[start : start + MAX_DOCUMENT_CHARACTERS])
+
+    for number, document in enumerate(itertools.cycle(documents)):
+        line_text = json.dumps({"text": f"{number} {document}"})
+        yield f"{line_text}\n".encode()
 
 
-def _write(folder: Path, lines: Iterator[bytes], files: int, size: int) -> None:
+def _write_input(folder: Path, lines: Iterator[bytes], size: InputSize) -> None:
     folder.mkdir()
-    for number in range(files):
+    bytes_per_file = size.total_bytes // size.files
+    for number in range(size.files):
         with (folder / f"{number:05}.jsonl").open("wb") as file:
-            while file.tell() < size:
+            while file.tell() < bytes_per_file:
                 file.write(next(lines))
 
 
 def _hash(arrays: Iterable[np.ndarray]) -> str:
-    hashed = hashlib.sha256()
+    """Hash the arrays end to end, so that it does not matter how the token ids are split into files."""
+    digest = hashlib.sha256()
     for array in arrays:
-        hashed.update(array)
-    return hashed.hexdigest()
+        digest.update(array.data)
+    return digest.hexdigest()

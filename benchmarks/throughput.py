@@ -1,25 +1,28 @@
-"""Tokens a second of each family against its baseline, on one thread in float32."""
+"""Measures each family's tokens per second against a baseline, on one thread and in float32, and each family's MFU.
+
+The baseline of `gpt` and `moe` is the same architecture in transformers. That of `rwkv7` is raylm's own model with the
+plain twins of its fast paths, and that of `srcn` is the method of the original implementation.
+"""
 
 import math
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
-from torch.utils.checkpoint import checkpoint
 
+from benchmarks import srcn_baseline
 from benchmarks.measure import Bench, alternate, show, show_ratio
 from raylm.convert import transformers_layout
-from raylm.models import rwkv7
 from raylm.models.blueprint import Blueprint
-from raylm.models.family import Batch
-from raylm.ops import cross_entropy, spiking, squared_relu, wkv
+from raylm.models.family import Batch, Family
+from raylm.ops import dispatch
+from raylm.ops.wkv import wkv, wkv_plain
 from raylm.settings import recipe
 from raylm.settings.config import Config
 from raylm.training import hardware
@@ -27,146 +30,244 @@ from raylm.training.distributed import ProcessGroup
 from raylm.training.step import TrainStep
 from raylm.vocabulary import Vocabulary
 
-VOCABULARY, ROWS, LENGTH = 8192, 8, 256
+VOCAB_SIZE = 8192
+BATCH_SIZE = 8
+SEQ_LEN = 256
+WIDTHS = (128, 256)  # Of `gpt` and `moe`.
+
+RWKV7_SETTINGS = {"family": "rwkv7", "width": 128, "layers": 5}
+RWKV7_HEADS = 2  # These two follow from that width and the default head size.
+RWKV7_HEAD_SIZE = 64
+RWKV7_MAX_DECAY_RATE = math.exp(-0.5)  # RWKV-7 keeps the logarithm of each decay between minus this and zero.
+
+CHAR_VOCAB_SIZE = 100  # For `srcn`, and for any recipe that takes the size of its vocabulary from the data.
+SRCN_BATCH_SIZE = 16
+SRCN_SEQ_LEN = 32  # One window.
+SRCN_SIZES = [
+    {"neurons": 64, "width": 512, "columns": 16, "partners": 4, "mlp_width": 256},
+    {"neurons": 64, "width": 512, "columns": 32, "partners": 8, "mlp_width": 512},
+]
+
+CPU_RECIPES = ["gpt-tiny", "moe-tiny", "denoiser-tiny", "rwkv7-tiny", "srcn-tiny"]
+GPU_RECIPES = ["gpt-124m", "moe-full", "denoiser-full", "rwkv7-full", "srcn-full"]
+MFU_WARMUP_STEPS = 2
+
+# The learning rates are small, so that the weights hardly change from one round to the next.
+LR_SCALE = 0.01
+TRANSFORMERS_LR = 1e-5
+
 Work = Callable[[], Any]
 
 
 def run(bench: Bench) -> None:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    for width in (128, 256):
-        common = {"width": width, "layers": 4, "heads": 4, "mlp_width": 3 * width}
-        _against_transformers(bench, {"family": "gpt", "style": "llama", **common}, transformers_layout.from_gpt)
-        moe = {"family": "moe", "dense_layers": 1, "experts": 8, "expert_width": width // 2, "kv_rank": width // 4}
-        moe |= {"plain_head_size": width // 8, "value_head_size": width // 8, "rotary_head_size": width // 16}
-        _against_transformers(
-            bench, moe | common | {"rotation_steps": 0, "balance_weight": 0}, transformers_layout.from_moe
-        )
-    _rwkv7(bench)
-    _srcn(bench, columns=16, partners=4, mlp_width=256)
-    _srcn(bench, columns=32, partners=8, mlp_width=512)
-    for family in ("gpt", "moe", "denoiser", "rwkv7", "srcn"):
-        _utilisation(bench, family)
+
+    for width in WIDTHS:
+        _compare_with_transformers(bench, _gpt_settings(width), transformers_layout.from_gpt)
+        _compare_with_transformers(bench, _moe_settings(width), transformers_layout.from_moe)
+    _compare_rwkv7_recurrence(bench)
+    _compare_rwkv7_model(bench)
+    for sizes in SRCN_SIZES:
+        _compare_srcn(bench, sizes)
+    recipe_names = CPU_RECIPES if bench.device == "cpu" else GPU_RECIPES
+    for name in recipe_names:
+        _show_mfu(bench, name)
+
     torch.set_num_threads(threads)
 
 
-def _seconds(work: Work, _: int = 0) -> float:
-    began = time.perf_counter()
+def _gpt_settings(width: int) -> dict[str, Any]:
+    return {"family": "gpt", "style": "llama", "width": width, "layers": 4, "heads": 4, "mlp_width": 3 * width}
+
+
+def _moe_settings(width: int) -> dict[str, Any]:
+    return {
+        "family": "moe",
+        "width": width,
+        "layers": 4,
+        "dense_layers": 1,
+        "heads": 4,
+        "mlp_width": 3 * width,
+        "experts": 8,
+        "expert_width": width // 2,
+        "kv_rank": width // 4,
+        "plain_head_size": width // 8,
+        "value_head_size": width // 8,
+        "rotary_head_size": width // 16,
+        # transformers' DeepseekV3 has neither expert rotation nor a balance loss.
+        "rotation_steps": 0,
+        "balance_weight": 0,
+    }
+
+
+def _compare_with_transformers(bench: Bench, settings: dict[str, Any], to_layout: Callable[[Any], Any]) -> None:
+    """Time whole steps: the forward pass, the backward pass and AdamW."""
+    config = _config(model=settings, train={"batch_size": BATCH_SIZE, "precision": "fp32"}, optim={"clip": 0})
+    model = _build_model(config, VOCAB_SIZE, SEQ_LEN)
+
+    # The export's layout starts with the configuration of the same architecture in transformers.
+    baseline_config = transformers.AutoConfig.for_model(**to_layout(model)[0])
+    baseline = transformers.AutoModelForCausalLM.from_config(baseline_config).to(bench.device)
+    baseline_optimizer = torch.optim.AdamW(baseline.parameters(), lr=TRANSFORMERS_LR)
+    train_step = TrainStep(model, config, ProcessGroup(hardware.local_device(bench.device)))
+
+    sequences = np.random.default_rng(0).integers(VOCAB_SIZE, size=(BATCH_SIZE, SEQ_LEN + 1))
+    ids = torch.tensor(sequences[:, :-1], device=bench.device)
+
+    def baseline_step() -> None:
+        baseline(ids, labels=ids, use_cache=False).loss.backward()
+        baseline_optimizer.step()
+        baseline_optimizer.zero_grad()
+
+    variants: dict[str, Work] = {
+        type(baseline).__name__: baseline_step,
+        "raylm": partial(_take_step, train_step, list(sequences)),
+    }
+    _compare(bench, f"{settings['family']}, width {settings['width']}", variants, tokens=BATCH_SIZE * SEQ_LEN)
+
+
+def _compare_rwkv7_recurrence(bench: Bench) -> None:
+    """Time the forward and backward passes of the recurrence alone, on random inputs in the ranges of the model's."""
+
+    def normal() -> torch.Tensor:
+        return torch.randn(BATCH_SIZE, SEQ_LEN, RWKV7_HEADS, RWKV7_HEAD_SIZE, device=bench.device)
+
+    removal_key = F.normalize(normal(), dim=-1)
+    inputs = {
+        "r": normal(),
+        "log_decay": -RWKV7_MAX_DECAY_RATE * normal().sigmoid(),
+        "k": normal(),
+        "v": normal(),
+        "a": -removal_key,
+        "b": removal_key * normal().sigmoid(),
+    }
+    for tensor in inputs.values():
+        tensor.requires_grad_()
+
+    def forward_and_backward(recurrence: Callable[..., Any]) -> None:
+        output, _ = recurrence(**inputs)
+        output.square().sum().backward()
+
+    variants = {
+        "per-token loop": partial(forward_and_backward, wkv_plain),
+        "chunked": partial(forward_and_backward, wkv),
+    }
+    _compare(bench, "rwkv7 recurrence", variants, tokens=BATCH_SIZE * SEQ_LEN)
+
+
+def _compare_rwkv7_model(bench: Bench) -> None:
+    """Time the forward and backward passes of the whole model, with and without its fast paths."""
+    # The vocabulary is a codec's ids and the end token.
+    model = _build_model(_config(model=RWKV7_SETTINGS), VOCAB_SIZE + 1, SEQ_LEN).to(bench.device)
+    batch = _random_batch(VOCAB_SIZE, BATCH_SIZE, SEQ_LEN, bench.device)
+
+    def with_plain_twins() -> None:
+        with _without_fast_paths("wkv", "head_loss", "squared_relu"):
+            _forward_and_backward(model, batch)
+
+    variants: dict[str, Work] = {
+        "per-token loop and plain loss": with_plain_twins,
+        "raylm": partial(_forward_and_backward, model, batch),
+    }
+    _compare(bench, "rwkv7 whole model", variants, tokens=BATCH_SIZE * SEQ_LEN)
+
+
+@contextmanager
+def _without_fast_paths(*names: str) -> Iterator[None]:
+    """Within the block, these fast paths are used on no device, so their ops run the plain twins."""
+    originals = {name: dispatch.FAST_PATHS[name] for name in names}
+    for name, fast_path in originals.items():
+        dispatch.FAST_PATHS[name] = fast_path._replace(devices=())
+    try:
+        yield
+    finally:
+        dispatch.FAST_PATHS.update(originals)
+
+
+def _compare_srcn(bench: Bench, sizes: dict[str, int]) -> None:
+    """Time the forward and backward passes of one window."""
+    config = _config(model={"family": "srcn", **sizes})
+    eager = _build_model(config, CHAR_VOCAB_SIZE, SEQ_LEN).to(bench.device)
+    compiled = _build_model(config, CHAR_VOCAB_SIZE, SEQ_LEN).to(bench.device)
+    compiled.accelerate(compile=True, recompute=False)
+    batch = _random_batch(CHAR_VOCAB_SIZE, SRCN_BATCH_SIZE, SRCN_SEQ_LEN, bench.device)
+
+    variants = {
+        "the original's method": partial(srcn_baseline.forward_and_backward, eager, batch),
+        "eager": partial(_forward_and_backward, eager, batch),
+        "compiled": partial(_forward_and_backward, compiled, batch),
+    }
+    _compare(bench, f"srcn, {sizes['columns']} columns", variants, tokens=SRCN_BATCH_SIZE * SRCN_SEQ_LEN)
+
+
+def _show_mfu(bench: Bench, recipe_name: str) -> None:
+    """Time whole steps of one micro-batch of random token ids, and print the MFU."""
+    config = recipe.load(recipe_name)
+    batch_size = config.train.micro_batch_size or config.train.batch_size
+    config = recipe.load(config, {"train.batch_size": batch_size})
+    vocab_size = config.data.vocab_size or CHAR_VOCAB_SIZE
+    model = _build_model(config, vocab_size, config.data.seq_len)
+    train_step = TrainStep(model, config, ProcessGroup(hardware.local_device(bench.device)))
+
+    # This is the longest sequence that every family takes, because the denoiser adds a start token of its own.
+    length = config.data.seq_len - 1
+    sequences = list(np.random.default_rng(0).integers(vocab_size, size=(batch_size, length)))
+    step = partial(_take_step, train_step, sequences)
+    for _ in range(MFU_WARMUP_STEPS):
+        _seconds(step)
+    step_seconds = [_seconds(step) for _ in range(bench.repeats)]
+
+    targets = batch_size * (length - 1)
+    step_flops = model.flops_per_token() * targets
+    peak_flops = hardware.peak_flops(train_step.device, train_step.precision)
+    show(f"{recipe_name}: MFU", [step_flops / seconds / peak_flops for seconds in step_seconds], ".0%")
+
+
+def _config(**sections: Mapping[str, Any]) -> Config:
+    return Config.model_validate(sections)
+
+
+def _build_model(config: Config, vocab_size: int, seq_len: int) -> Any:
+    vocabulary = Vocabulary(size=vocab_size, end_id=vocab_size - 1)
+    return Blueprint(config.model, vocabulary, seq_len).build()
+
+
+def _random_batch(vocab_size: int, batch_size: int, seq_len: int, device: str) -> Batch:
+    ids = torch.randint(vocab_size, (batch_size, seq_len + 1), device=device)
+    return Batch(inputs=ids[:, :-1], targets=ids[:, 1:])
+
+
+def _forward_and_backward(model: Family, batch: Batch) -> None:
+    state = model.initial_state(len(batch.inputs))
+    model.objective(batch, state).objective.backward()
+
+
+def _take_step(train_step: TrainStep, sequences: list[np.ndarray]) -> None:
+    updates = train_step.load(sequences, step=0)
+    train_step.step(updates, step=0, lr_scale=LR_SCALE)
+
+
+def _seconds(work: Work) -> float:
+    started_at = time.perf_counter()
     work()
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    return time.perf_counter() - began
+    return time.perf_counter() - started_at
 
 
-def _compare(bench: Bench, label: str, tokens: int, variants: Mapping[str, Work]) -> None:
-    """The first variant is the baseline."""
-    timed = {name: partial(_seconds, work) for name, work in variants.items()}
-    alternate(timed, 1)
-    (name, baseline), *others = alternate(timed, 2 * bench.repeats + 1).items()
-    show(f"{label}: {name}, tokens/s", [tokens / seconds for seconds in baseline], ",.0f")
-    for name, seconds in others:
-        show_ratio(f"{label}: {name}, times as fast", baseline, seconds)
+def _compare(bench: Bench, label: str, variants: Mapping[str, Work], tokens: int) -> None:
+    """Print the speed of the first variant, which is the baseline, and each other variant's speed-up over it."""
 
+    def timed(work: Work, round_number: int) -> float:
+        return _seconds(work)
 
-def _build(settings: dict[str, Any], size: int, device: str) -> Any:
-    return Blueprint(Config(model=settings).model, Vocabulary(size, size - 1), LENGTH).build().to(device)
+    timed_variants = {name: partial(timed, work) for name, work in variants.items()}
+    alternate(timed_variants, rounds=1)  # A warm-up, which also compiles.
+    # These rounds are short, so there are more of them than in the other benchmarks.
+    seconds = alternate(timed_variants, rounds=2 * bench.repeats + 1)
 
-
-def _against_transformers(bench: Bench, settings: dict[str, Any], layout: Any) -> None:
-    """Whole steps: forward, backward and AdamW."""
-    config = Config(model=settings, train={"batch_size": ROWS, "precision": "fp32"}, optim={"clip": 0})
-    ours = _build(settings, VOCABULARY, "cpu")
-    theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**layout(ours)[0]))
-    optimizer = torch.optim.AdamW(theirs.to(bench.device).parameters(), 1e-5)
-    learner = TrainStep(ours, config, ProcessGroup(hardware.local_device(bench.device)))
-    rows = np.random.default_rng(0).integers(VOCABULARY, size=(ROWS, LENGTH + 1))
-    ids = torch.tensor(rows[:, :-1], device=bench.device)
-
-    def their_step() -> None:
-        theirs(ids, labels=ids, use_cache=False).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    variants = {type(theirs).__name__: their_step, "raylm": lambda: learner.step(learner.load(list(rows), 0), 0, 0.01)}
-    _compare(bench, f"{settings['family']}, width {settings['width']}", ROWS * LENGTH, variants)
-
-
-def _rwkv7(bench: Bench) -> None:
-    """Forward and backward."""
-    r, w, k, v, key, rate = torch.randn(6, ROWS, LENGTH, 2, 64, device=bench.device)
-    key = F.normalize(key, dim=-1)
-    inputs = [it.requires_grad_() for it in (r, -math.exp(-0.5) * w.sigmoid(), k, v, -key, key * rate.sigmoid())]
-    forms = {"per-token loop": wkv.wkv_plain, "chunked": wkv.wkv}
-    variants = {name: lambda form=form: form(*inputs)[0].square().sum().backward() for name, form in forms.items()}
-    _compare(bench, "rwkv7 recurrence", ROWS * LENGTH, variants)
-
-    model = _build({"family": "rwkv7", "width": 128, "layers": 5}, VOCABULARY + 1, bench.device)
-    ids = torch.randint(VOCABULARY, (ROWS, LENGTH + 1), device=bench.device)
-
-    def whole(**twins: Any) -> None:
-        with ExitStack() as stack:
-            for name, twin in twins.items():
-                stack.enter_context(patch.object(rwkv7, name, twin))
-            model.objective(Batch(ids[:, :-1], ids[:, 1:]), {}).objective.backward()
-
-    plain = {"wkv": wkv.wkv_plain, "head_loss": cross_entropy.head_loss_plain}
-    plain["squared_relu"] = squared_relu.squared_relu_plain
-    variants = {"per-token loop and plain loss": partial(whole, **plain), "raylm": whole}
-    _compare(bench, "rwkv7 whole model", ROWS * LENGTH, variants)
-
-
-def _srcn(bench: Bench, **sizes: int) -> None:
-    """Forward and backward of one window of 16 rows."""
-    settings = {"family": "srcn", "neurons": 64, "width": 512, **sizes}
-    eager, compiled = _build(settings, 100, bench.device), _build(settings, 100, bench.device)
-    compiled.accelerate(compile=True, recompute=False)
-    ids = torch.randint(100, (16, 33), device=bench.device)
-    batch = Batch(ids[:, :-1], ids[:, 1:])
-
-    def ours(model: Any) -> None:
-        model.objective(batch, model.initial_state(16)).objective.backward()
-
-    variants = {"the original's way": partial(_srcn_as_original, eager, batch)}
-    variants |= {"eager": partial(ours, eager), "compiled": partial(ours, compiled)}
-    _compare(bench, f"srcn, {sizes['columns']} columns", 16 * 32, variants)
-
-
-def _srcn_as_original(model: Any, batch: Batch) -> None:
-    """Each token is recomputed, projects its embedding at every sub-step, and has a number read back."""
-    threshold, substeps = model.initial_state(len(batch.inputs))["threshold"], model.settings.substeps
-
-    def token(ids: torch.Tensor, position: int, synapses: torch.Tensor, trace: torch.Tensor, *state: Any) -> Any:
-        neurons, traces = spiking.Neurons(*state), []
-        for substep in range(substeps):
-            phases = model.phases(model.embedding(ids)).view_as(threshold)
-            neurons = spiking.substep_plain(neurons, synapses, phases, substeps * position + substep)
-            trace = 2 / 3 * trace + neurons.spikes[:, model.first_motor :].flatten(1)
-            traces.append(trace)
-        return model.head(torch.stack(traces).mean(0)), trace, *neurons
-
-    state = [
-        torch.zeros_like(threshold[:, model.first_motor :]).flatten(1),
-        *[torch.zeros_like(threshold)] * 4,
-        threshold,
-    ]
-    synapses, total = model.synapses(), torch.zeros((), device=threshold.device)
-    for position, (ids, targets) in enumerate(zip(batch.inputs.T, batch.targets.T, strict=True)):
-        logits, *state = checkpoint(token, ids, position, synapses, *state, use_reentrant=False)
-        total = total + F.cross_entropy(logits, targets)
-        total.item()
-    total.backward()
-
-
-def _utilisation(bench: Bench, family: str) -> None:
-    """Of whole steps on random rows: the tiny recipe on a CPU, one micro-batch of the full-size one on a GPU."""
-    name = f"{family}-tiny" if bench.device == "cpu" else "gpt-124m" if family == "gpt" else f"{family}-full"
-    config = recipe.load(name)
-    config = recipe.load(config, {"train.batch_size": config.train.micro_batch_size or config.train.batch_size})
-    size, length = config.data.vocab_size or 100, config.data.seq_len
-    model = Blueprint(config.model, Vocabulary(size, size - 1), length).build()
-    learner = TrainStep(model, config, ProcessGroup(hardware.local_device(bench.device)))
-    rows = list(np.random.default_rng(0).integers(size, size=(config.train.batch_size, length - 1)))
-    seconds = [_seconds(lambda: learner.step(learner.load(rows, 0), 0, 0.01)) for _ in range(2 + bench.repeats)][2:]
-    flops = model.flops_per_token() * len(rows) * (length - 2)
-    peak = hardware.peak_flops(learner.process_group.device, learner.precision)
-    show(f"{name}: utilisation", [flops / it / peak for it in seconds], ".0%")
+    baseline, *others = variants
+    show(f"{label}: {baseline}, tokens/s", [tokens / duration for duration in seconds[baseline]], ",.0f")
+    for name in others:
+        show_ratio(f"{label}: {name}, times as fast", seconds[baseline], seconds[name])
