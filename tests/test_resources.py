@@ -62,7 +62,7 @@ def supervise_attempts(job, monkeypatch, results):
 
 def test_failures_that_follow_a_new_checkpoint_use_up_no_retries(workshop, monkeypatch):
     died_after_saving = supervisor.AttemptResult(saved_checkpoint=True)
-    results = [died_after_saving] * 9 + [supervisor.AttemptResult(finished=True, ended_in_order=True)]
+    results = [died_after_saving] * 9 + [supervisor.AttemptResult(finished=True, exited_cleanly=True)]
     assert supervise_attempts(workshop.job(), monkeypatch, results)
     assert results == []
 

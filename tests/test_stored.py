@@ -8,8 +8,9 @@ import pytest
 
 import raylm
 from tests.stored.write import PROMPT
-from tests.support import FAMILIES, ROOT, column, documents, sentences
+from tests.support import ROOT, column, documents, sentences
 
+FAMILIES = ["gpt", "moe", "denoiser", "rwkv7", "srcn"]  # Those of the first release. A new family has no old samples.
 HERE = {"data.path": "dataset", "data.cache_dir": "cache"}
 
 

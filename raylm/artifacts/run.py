@@ -31,7 +31,7 @@ FORMAT = "raylm run"
 VERSION = 1
 RECORD = "run.json"
 DATA_KEY = "data"  # The key of the data's hash in an identity.
-FINGERPRINT_KEY = "yardstick"  # The key of `Job.validation_fingerprint()` in run.json.
+FINGERPRINT_KEY = "yardstick"  # The key of `Job.validation_fingerprint()` in run.json, as the format spells it.
 RUN_ID_DIGITS = 12
 MAX_SIBLINGS_COMPARED = 200  # Each one costs a read, which is slow on an object store.
 

@@ -1,7 +1,7 @@
 """Runs work on Ray. No other package imports Ray, and this one imports it only once a command needs it.
 
-Callers use `session.Cluster`, which starts or joins a cluster, and `tuning.tune` and `asha.Asha` for sweeps. They hand
-over functions and jobs, so nothing here depends on a driver.
+Start with `session.Cluster`, which starts or joins a cluster. Sweeps also use `tuning.tune` and `asha.Asha`. Callers
+hand over functions and jobs, so nothing here depends on a driver.
 
     mapping      Ray Data and Ray tasks, for preparing data and for evaluation
     resources    how many workers a run gets, and what each of them reserves

@@ -37,7 +37,7 @@ class AttemptResult:
     """What is known about how one group of workers ended."""
 
     finished: bool = False  # The run reached its last step.
-    ended_in_order: bool = False  # The loop returned, or the workers had been asked to stop.
+    exited_cleanly: bool = False  # The loop returned, or the workers were asked to stop. Neither is a failure.
     saved_checkpoint: bool = False
     fatal_error: Exception | None = None  # An error that a restart would only repeat.
     cause: str = ""  # Ray's account of why the workers ended.
@@ -65,7 +65,7 @@ def supervise(job: Job, on_event: Listener, stop: threading.Event, resources: Wo
 
         if result.saved_checkpoint:
             failures = 0
-        if result.ended_in_order:
+        if result.exited_cleanly:
             continue
 
         failures += 1
@@ -147,7 +147,7 @@ class _Attempt:
 
             if not asked_to_stop and (self.stop.is_set() or self._should_resize()):
                 asked_to_stop = True
-                self.result.ended_in_order = True
+                self.result.exited_cleanly = True
                 mailbox.ask_to_stop.remote()
 
     def _handle(self, message: Any) -> None:
@@ -157,7 +157,7 @@ class _Attempt:
                 self.on_event(WorkersPlaced(placement_group_id))
             case LoopEnded(finished):
                 self.result.finished = finished
-                self.result.ended_in_order = True
+                self.result.exited_cleanly = True
             case WorkerFailed(error):
                 self.result.fatal_error = self.result.fatal_error or error
             case Saved():

@@ -93,7 +93,7 @@ def _run_length(config: Config, dataset: Dataset | None) -> _RunLength:
         return _RunLength(config.train.steps, None, seq_len)
     if dataset.place.is_local:
         loader = BatchLoader(dataset, config)
-        return _RunLength(loader.steps, loader.epochs(loader.steps), loader.tokens_per_row)
+        return _RunLength(loader.steps, loader.epochs(loader.steps), loader.tokens_per_sequence)
 
     # An exact count would have to download the shards, so estimate it from the manifest.
     stride = config.data.stride or config.data.seq_len

@@ -1,6 +1,7 @@
 """`Family`, the interface between a model and the rest of raylm. Its defaults make a causal language model.
 
-A subclass has to write only `features`. It may override any other method, and training calls them in this order:
+A subclass has to write only `features`. To be compiled and recomputed, it calls its blocks through `run`. It may
+override any other method, and training calls them in this order:
 
     at the start    accelerate, parameter_groups (with hidden_matrices and input_tables), initial_state
     for each step   updates, begin_step

@@ -44,12 +44,13 @@ MIN_SQUARED_KEY_NORM = 1e-24  # The square of the epsilon in `F.normalize`.
 MLP_EXPANSION = 4
 LOW_RANK_PARAMETERS = ("w1", "w2", "a1", "a2", "v1", "v2", "g1", "g2")
 
-# The original's low ranks grow with the width, and are rounded to a multiple of 32.
+# The original's low ranks grow with the width, and are rounded to a multiple of 32. By default, each rank is its
+# factor times √width, except the gate's, which is its factor times width ** GATE_RANK_EXPONENT.
 RANK_MULTIPLE = 32
-DECAY_RANK_FACTOR = 1.8  # Times √width.
-WRITE_RATE_RANK_FACTOR = 1.8  # Times √width.
-VALUE_RANK_FACTOR = 1.3  # Times √width.
-GATE_RANK_FACTOR = 0.6  # Times width ** GATE_RANK_EXPONENT.
+DECAY_RANK_FACTOR = 1.8
+WRITE_RATE_RANK_FACTOR = 1.8
+VALUE_RANK_FACTOR = 1.3
+GATE_RANK_FACTOR = 0.6
 GATE_RANK_EXPONENT = 0.8
 
 # The original's initial values. A token shift's weight for the previous token starts as

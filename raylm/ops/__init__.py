@@ -1,8 +1,8 @@
 """The numerical kernels of the models, and helpers for choosing their precision.
 
 Each op has a fast path and a plain twin. The twin, whose name ends in `_plain`, is the reference implementation: it
-is written to be read, and the tests compare the fast path's outputs and gradients with it. `raylm.ops.dispatch` lists
-the fast paths and decides where each is used.
+is written to be read, and the tests compare the fast path's outputs and gradients with it. Start with `dispatch.py`,
+which lists the fast paths and decides where each is used.
 """
 
 import torch

@@ -8,8 +8,8 @@ To add a built-in family:
 2. Write its settings, a subclass of `ModelSettings`, in this file.
 3. Add a row to `BUILT_IN_FAMILIES`, near the end of this file.
 
-The tests and docs also expect a small recipe for it, `raylm/recipes/NAME-tiny.yaml`. Exporting it to another library
-is optional, and belongs in `raylm/convert/export.py`.
+docs/architecture.md lists the recipes and tests that go with it. Exporting it to another library is optional, and
+belongs in `raylm/convert/export.py`.
 """
 
 from collections.abc import Mapping
@@ -261,7 +261,7 @@ class RWKV7Settings(ModelSettings):
         return self
 
     def layout(self, is_text: bool) -> SequenceLayout:
-        # Token ids that are not text are speech, where each utterance is a sequence of its own.
+        # Token ids without a tokenizer are taken to be speech, where each utterance is a sequence of its own.
         return "windows" if is_text else "documents"
 
 

@@ -77,7 +77,7 @@ Listener = Callable[[Event], None]
 @dataclass(frozen=True)
 class Hooks:
     # Rank 0 calls this with each event.
-    tell: Listener = lambda event: None
+    on_event: Listener = lambda event: None
     # This is called after each step. If it returns True on rank 0, all ranks save and stop.
     should_stop: Callable[[], bool] = lambda: False
     # Every rank calls this after each checkpoint, with the checkpoint's folder and step.

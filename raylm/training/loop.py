@@ -46,7 +46,7 @@ class TrainingLoop:
         self.total_steps = self.loader.steps
         self.model = job.blueprint.build(job.config.train.seed)
         self.train_step = TrainStep(self.model, job.config, process_group)
-        self.logger = RunLogger(job.run, process_group, hooks.tell)
+        self.logger = RunLogger(job.run, process_group, hooks.on_event)
         self.checkpointer = Checkpointer(job, self.train_step, self.logger)
         self.progress = self.checkpointer.restore()
         self.metrics = TrainingMetrics(self.train_step, self.loader, self.progress)
@@ -116,7 +116,7 @@ class TrainingLoop:
         for warning in result.warnings:
             self.logger.warn(warning)
         if self._step_ends_epoch() and not self._is_last_step:
-            epochs = step * self.config.train.batch_size // self.loader.rows_per_epoch
+            epochs = step * self.config.train.batch_size // self.loader.sequences_per_epoch
             # Only epochs 1, 2, 4, 8 and so on are announced, since a tiny corpus ends an epoch with every step.
             if epochs.bit_count() == 1:
                 self.logger.emit(Notice(f"Epoch {epochs} ended at step {step}; the data repeats in a new order."))
@@ -124,7 +124,7 @@ class TrainingLoop:
     def _step_ends_epoch(self) -> bool:
         batch_size = self.config.train.batch_size
         sequences_seen = self.progress.step * batch_size
-        return sequences_seen % self.loader.rows_per_epoch < batch_size
+        return sequences_seen % self.loader.sequences_per_epoch < batch_size
 
     def _log_and_evaluate(self, result: StepResult, lr_scale: float) -> float | None:
         """Write this step's record and sample if they are due. Return the validation loss if it was measured."""
