@@ -100,7 +100,7 @@ def _tiktoken_agrees(spec: Spec, backend: tokenizers.Tokenizer) -> bool:
 
     They agree if every merged token comes from one merge and encodes as itself. To see why, suppose that they first
     differ where tiktoken joins an unlisted pair into the token t. All merges inside that stretch so far were listed
-    ones, the same that t alone would go through; so t alone would be stuck at that pair, and would not encode as itself.
+    ones, the same that t alone would go through. So t alone would be stuck at that pair and not encode as itself.
     """
     model = spec["model"]
     merged = _merged_tokens(model)

@@ -96,7 +96,7 @@ def _cache_key(corpus: Corpus, fixed_tokenizer: Tokenizer | None) -> str:
 
 
 def _check_cached(folder: Place) -> tuple[Dataset | None, str | None]:
-    """Return (the data set, None) if it is intact, (None, a file) if that is damaged, or (None, None) if it is absent."""
+    """Return the data set if it is intact, and otherwise the name of a damaged file. If it is absent, both are None."""
     try:
         dataset = Dataset.at(folder)
         damaged_file = dataset.first_damage() if dataset else None
