@@ -29,8 +29,8 @@ from raylm.errors import Diverged
 from raylm.models.sampling import sample_tokens
 from raylm.models.structures import Batch, Cache, Group, Outcome, State, Sums
 from raylm.ops import upcast
+from raylm.ops.compiling import compile_function
 from raylm.ops.cross_entropy import IGNORED, cross_entropy, tokens_per_chunk
-from raylm.ops.dispatch import compile_function
 from raylm.settings.sampling import Sampling
 from raylm.vocabulary import Vocabulary
 

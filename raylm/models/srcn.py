@@ -33,7 +33,7 @@ from raylm.models.layers import advance_cache
 from raylm.models.structures import Batch, Cache, Group, Outcome, State, Sums
 from raylm.ops import full_precision
 from raylm.ops.cross_entropy import IGNORED, cross_entropy
-from raylm.ops.dispatch import use_fast_path
+from raylm.ops.dispatch import can_read_values
 from raylm.ops.neurons import Neurons
 from raylm.ops.spiking import partner_columns, simulate
 from raylm.settings.families import SRCNSettings
@@ -118,7 +118,7 @@ class SRCN(Family):
 
     def _token_phases(self, ids: Tensor) -> Tensor:
         """Map token ids [...] to phases [..., columns × neurons]."""
-        if not use_fast_path("project_distinct_tokens", ids):
+        if not can_read_values(ids):
             return self.phases(self.embedding(ids))
         distinct_ids, indices = ids.unique(return_inverse=True)
         return F.embedding(indices, self.phases(self.embedding(distinct_ids)))

@@ -25,12 +25,13 @@ from raylm.ops import dispatch, full_precision, matmul_dtype, upcast
 from raylm.ops.dispatch import use_fast_path
 
 IGNORED = -1  # The target at a position that does not count towards the loss, such as padding.
+CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**28, "other": 2**24}
 MIN_CHUNK_TOKENS = 128  # However large the vocabulary is, a chunk must make an efficient matrix product.
 
 
 def tokens_per_chunk(vocab_size: int, device: torch.device) -> int:
     """Return how many tokens' logits to compute at a time on this device."""
-    return max(MIN_CHUNK_TOKENS, dispatch.logits_per_chunk(device) // vocab_size)
+    return max(MIN_CHUNK_TOKENS, CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["other"]) // vocab_size)
 
 
 def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
@@ -69,7 +70,7 @@ def head_loss(
     dtype = matmul_dtype(features)
     features = features.flatten(0, -2)
     targets = targets.flatten()
-    if use_fast_path("drop_ignored_targets", targets):
+    if dispatch.can_read_values(targets):
         is_counted = targets != IGNORED
         if not is_counted.all():
             features = features[is_counted]
@@ -140,13 +141,12 @@ class _HeadLoss(torch.autograd.Function):
 
 def _largest_logit(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Return each token's largest logit and its index, both as [tokens, 1]."""
-    if not use_fast_path("numpy_argmax", logits):
+    if not dispatch.can_read_values(logits):
         return logits.max(-1, keepdim=True)
     index = torch.from_numpy(logits.numpy().argmax(-1))[:, None]
     return logits.gather(1, index), index
 
 
 # Released names, which users' stored families may import.
-CHUNK_LOGITS = dispatch.CHUNK_LOGITS
 capped = soft_cap
 chunk_tokens = tokens_per_chunk

@@ -1,73 +1,178 @@
-"""The one place that chooses between a fast path and the simpler code that it replaces.
+"""The one place that chooses between a fast path and its plain twin.
 
 Ops and models never look at the device type or ask whether they are being compiled. They call `use_fast_path` with a
-name from `FAST_PATHS`. To add a fast path, add a row to that table and a test against its plain twin.
+name from `FAST_PATHS`.
+
+The test suite has run every CPU path. On any other device, a path must first pass a small trial against its twin, once
+in each process and precision. If it fails or raises, the twin is used and the user gets a notice.
+
+To add a fast path, write its trial (see `raylm.ops.trials`), add a row to `FAST_PATHS`, and add a test.
 """
 
-from collections.abc import Callable
+import importlib.util
+import pkgutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-# Sets of device types. "other" stands for every type but "cpu" and "cuda".
-ALL = ("cpu", "cuda", "other")
+from raylm import terminal
+from raylm.ops import matmul_dtype
+from raylm.ops.trials import TrialSetup, Verdict, run_trial
+
 CPU = ("cpu",)
 CUDA = ("cuda",)
-NOT_CUDA = ("cpu", "other")
+ANY = ("cpu", "cuda")
+
+# The device types on which the test suite runs every fast path. On "meta", nothing is computed.
+TESTED_DEVICES = ("cpu", "meta")
 
 
 class FastPath(NamedTuple):
-    replaces: str  # What runs wherever the fast path is not used.
     devices: tuple[str, ...]  # The device types on which it is used.
-    under_compile: bool  # Whether it is also used in code that torch.compile traces.
+    trial: str  # "module:function". It is text, because the ops import this module.
+    requires: str | None = None  # An optional package, without which the twin is used.
+    half_precision_only: bool = False
 
 
 FAST_PATHS = {
-    # The compiler fuses the plain forms of these three by itself, and it does not support the complex numbers that
-    # `rotary` uses. PyTorch lacks a fused RMS norm only on the CPU.
-    "rms_norm": FastPath("torch.nn.functional.rms_norm", CPU, under_compile=False),
-    "rotary": FastPath("apply_rotary_plain", ALL, under_compile=False),
-    "squared_relu": FastPath("squared_relu_plain", ALL, under_compile=False),
-    # These use a better algorithm than their plain twins, which pays on every device.
-    "head_loss": FastPath("head_loss_plain", ALL, under_compile=True),
-    "mix_experts": FastPath("mix_experts_plain", ALL, under_compile=True),
-    "orthogonalize": FastPath("orthogonalize_plain", ALL, under_compile=True),
-    "spiking": FastPath("simulate_plain", ALL, under_compile=True),
-    "wkv": FastPath("wkv_plain", ALL, under_compile=True),
-    # These make tensors whose size depends on the data. On a GPU, the host would have to wait for the device.
-    "drop_ignored_targets": FastPath("computing logits for ignored targets too", NOT_CUDA, under_compile=True),
-    "project_distinct_tokens": FastPath("projecting every token's embedding in srcn", NOT_CUDA, under_compile=True),
-    # On the CPU, NumPy's argmax is vectorised and PyTorch's is not.
-    "numpy_argmax": FastPath("torch.max", CPU, under_compile=True),
-    # A GPU multiplies faster in bfloat16, and Muon needs only a rough result.
-    "orthogonalize_bfloat16": FastPath("iterating in float32", CUDA, under_compile=True),
+    "compile": FastPath(ANY, "raylm.ops.compiling:trial"),
+    "head_loss": FastPath(ANY, "raylm.ops.cross_entropy:trial"),
+    "mix_experts": FastPath(ANY, "raylm.ops.experts:trial"),
+    "orthogonalize": FastPath(ANY, "raylm.ops.orthogonalize:trial"),
+    "rms_norm": FastPath(CPU, "raylm.ops.rms_norm:trial"),  # On a GPU, PyTorch has a fused kernel of its own.
+    "rotary": FastPath(ANY, "raylm.ops.rotary:trial"),
+    "spiking": FastPath(ANY, "raylm.ops.spiking:trial"),
+    "squared_relu": FastPath(ANY, "raylm.ops.squared_relu:trial"),
+    "wkv": FastPath(ANY, "raylm.ops.wkv:trial"),
 }
 
-# How many logits the chunked loss holds at a time. On a CPU they should fit in the cache, and on a GPU larger chunks
-# mean fewer kernel launches.
-CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**28, "other": 2**24}
+
+@dataclass
+class _State:
+    """What this process has found out, and what the context managers below have set."""
+
+    verdicts: dict[tuple[str, str, torch.dtype], Verdict] = field(default_factory=dict)
+    used: set[str] = field(default_factory=set)
+    notify: Callable[[str], None] = terminal.warn
+    disabled: frozenset[str] = frozenset()
+    simulated_device: str | None = None
+
+
+_state = _State()
 
 
 def use_fast_path(name: str, tensor: Tensor) -> bool:
-    """Say whether the fast path `name` should be used on this input.
+    """Say whether to use the fast path `name` on this input, under the current autocast setting.
 
-    torch.compile traces this function without a graph break, because the answer is a constant for each graph.
+    The answer is False in code that `torch.compile` traces, because the compiler fuses a plain twin by itself. An op
+    whose fast path is a better algorithm is marked with `torch.compiler.disable`, or is chosen outside compiled code.
     """
-    path = FAST_PATHS[name]
-    if torch.compiler.is_compiling() and not path.under_compile:
+    if torch.compiler.is_compiling():
         return False
-    return _device_type(tensor.device) in path.devices
+    dtype = matmul_dtype(tensor) if tensor.is_floating_point() else torch.float32
+    if name in _state.disabled or why_unavailable(name, device_type(tensor), dtype):
+        return False
+
+    needs_trial = tensor.device.type not in TESTED_DEVICES and _state.simulated_device is None
+    if needs_trial and not _passes_trial(name, tensor.device, dtype):
+        return False
+    _state.used.add(name)
+    return True
 
 
-def logits_per_chunk(device: torch.device) -> int:
-    return CHUNK_LOGITS[_device_type(device)]
+def device_type(tensor: Tensor) -> str:
+    """Return the type of device for which to choose. Tensors on the "meta" device take the CPU's paths."""
+    if _state.simulated_device:
+        return _state.simulated_device
+    return "cpu" if tensor.is_meta else tensor.device.type
 
 
-def compile_function(function: Callable[..., Any], *, dynamic: bool | None = None) -> Callable[..., Any]:
-    """Compile a function. All of raylm's compilation goes through here; `dynamic` is `torch.compile`'s argument."""
-    return torch.compile(function, dynamic=dynamic)
+def can_read_values(tensor: Tensor) -> bool:
+    """Say whether control flow and shapes may depend on this tensor's values. A GPU would stall the host for them."""
+    return tensor.is_cpu and _state.simulated_device is None
 
 
-def _device_type(device: torch.device) -> str:
-    return device.type if device.type in ("cpu", "cuda") else "other"
+def why_unavailable(name: str, device_type: str, dtype: torch.dtype) -> str | None:
+    """Return the reason why a path is not even tried on this device and in this precision, if there is one."""
+    path = FAST_PATHS[name]
+    if device_type not in path.devices:
+        return f"it is for {' and '.join(path.devices)} only"
+    if path.half_precision_only and dtype not in (torch.bfloat16, torch.float16):
+        return "it is for bf16 and fp16 only"
+    # A simulation describes a machine that has the extras installed.
+    if path.requires and _state.simulated_device is None and not _is_installed(path.requires):
+        return f"{path.requires} is not installed"
+    return None
+
+
+@cache
+def _is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def try_path(name: str, setup: TrialSetup) -> Verdict:
+    """Run a path's trial. From then on, this process uses the path only if it passed."""
+    key = (name, setup.device.type, setup.dtype)
+    # The trial calls the op, which asks `use_fast_path` again. This provisional verdict lets it through.
+    _state.verdicts[key] = Verdict()
+    used_before = set(_state.used)
+    verdict = Verdict(failure="its trial was interrupted")
+    try:
+        verdict = run_trial(pkgutil.resolve_name(FAST_PATHS[name].trial), setup)
+    finally:
+        _state.verdicts[key] = verdict
+        _state.used.intersection_update(used_before)
+    return verdict
+
+
+def _passes_trial(name: str, device: torch.device, dtype: torch.dtype) -> bool:
+    verdict = _state.verdicts.get((name, device.type, dtype))
+    if verdict is None:
+        verdict = try_path(name, TrialSetup(device, dtype))
+        if verdict.failure:
+            _state.notify(
+                f"The fast path {name} is not used on this device, because {verdict.failure}. "
+                "Its slower plain twin runs instead. `raylm check` tests every path."
+            )
+    return verdict.failure is None
+
+
+def used_paths() -> list[str]:
+    """Return the names of the fast paths that have been used since `watching` began."""
+    return sorted(_state.used)
+
+
+@contextmanager
+def _changed(**changes: Any) -> Iterator[None]:
+    previous = {name: getattr(_state, name) for name in changes}
+    vars(_state).update(changes)
+    try:
+        yield
+    finally:
+        vars(_state).update(previous)
+
+
+@contextmanager
+def watching(notify: Callable[[str], None]) -> Iterator[None]:
+    """A block, such as one run, that has its own record of used paths and sends its notices to `notify`."""
+    with _changed(used=set(), notify=notify):
+        yield
+
+
+@contextmanager
+def twins_only(names: Iterable[str] = FAST_PATHS) -> Iterator[None]:
+    """A block in which these fast paths, or all of them, give way to their twins."""
+    with _changed(disabled=_state.disabled | set(names)):
+        yield
+
+
+@contextmanager
+def simulating(device_type: str) -> Iterator[None]:
+    """A block in which fake tensors take the paths of this device type, so that their work can be counted anywhere."""
+    with _changed(simulated_device=device_type, used=set()):
+        yield

@@ -55,8 +55,4 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 
 def _should_use_bfloat16(x: Tensor) -> bool:
-    return (
-        use_fast_path("orthogonalize_bfloat16", x)
-        and x.dtype == torch.float32
-        and torch.cuda.is_bf16_supported(including_emulation=False)
-    )
+    return x.is_cuda and x.dtype == torch.float32 and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from raylm.ops import upcast
 from raylm.ops.dispatch import use_fast_path
+from raylm.ops.trials import Trial, TrialSetup
 
 
 def rms_norm_plain(x: Tensor, eps: float) -> Tensor:
@@ -45,3 +46,13 @@ class _RMSNorm(torch.autograd.Function):
         dot_product = (grad_y * y).sum(-1, keepdim=True)
         grad_x = torch.addcmul(grad_y, y, dot_product, value=-1 / y.shape[-1]).mul_(scale)
         return grad_x, None
+
+
+def trial(setup: TrialSetup) -> Trial:
+    tokens, width = setup.size(small=(64, 64), cpu=(2048, 128), gpu=(16384, 768))
+    return Trial(
+        fast=lambda x: rms_norm(x, eps=1e-5),
+        twin=lambda x: rms_norm_plain(x, eps=1e-5),
+        inputs=(setup.randn(tokens, width),),
+        shape=f"{tokens} tokens × {width}",
+    )

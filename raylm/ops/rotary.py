@@ -14,6 +14,7 @@ from torch import Tensor
 
 from raylm.ops import upcast
 from raylm.ops.dispatch import use_fast_path
+from raylm.ops.trials import Trial, TrialSetup
 
 CACHED_TABLES = 32  # Each model needs one table for each power of two up to its context, at most.
 
@@ -66,6 +67,18 @@ def apply_rotary(x: Tensor, table: Tensor) -> Tensor:
 def _can_view_as_complex(pairs: Tensor) -> bool:
     """`torch.view_as_complex` needs every pair to start at an even offset in the tensor's storage."""
     return pairs.storage_offset() % 2 == 0 and all(stride % 2 == 0 for stride in pairs.stride()[:-1])
+
+
+def trial(setup: TrialSetup) -> Trial:
+    batch, length, heads, head_size = setup.size(small=(2, 16, 2, 64), cpu=(16, 128, 4, 64), gpu=(8, 1024, 12, 128))
+    x = setup.randn(batch, length, heads, head_size)
+    table = rotary_table(rotary_frequencies(head_size, base=10000.0), start=0, length=length, like=x)
+    return Trial(
+        fast=lambda x: apply_rotary(x, table),
+        twin=lambda x: apply_rotary_plain(x, table),
+        inputs=(x,),
+        shape=f"{batch} × {length} tokens, {heads} heads of {head_size}",
+    )
 
 
 # Released names, which users' stored families may import.

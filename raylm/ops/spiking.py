@@ -21,7 +21,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raylm.ops.dispatch import compile_function, use_fast_path
+from raylm.ops.compiling import compile_function
+from raylm.ops.dispatch import use_fast_path
 from raylm.ops.neurons import (
     AMPA_DECAY,
     CURRENT_GAIN,

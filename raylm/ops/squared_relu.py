@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from raylm.ops.dispatch import use_fast_path
+from raylm.ops.trials import Trial, TrialSetup
 
 
 def squared_relu_plain(x: Tensor) -> Tensor:
@@ -37,3 +38,8 @@ class _SquaredReLU(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor) -> Tensor:
         (positive,) = ctx.saved_tensors
         return (grad_y * positive).mul_(2)
+
+
+def trial(setup: TrialSetup) -> Trial:
+    tokens, width = setup.size(small=(64, 64), cpu=(2048, 512), gpu=(16384, 3072))
+    return Trial(squared_relu, squared_relu_plain, (setup.randn(tokens, width),), f"{tokens} tokens × {width}")
