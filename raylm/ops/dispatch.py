@@ -46,6 +46,10 @@ FAST_PATHS = {
     "orthogonalize": FastPath(ANY, "raylm.ops.orthogonalize:trial"),
     "rms_norm": FastPath(CPU, "raylm.ops.rms_norm:trial"),  # On a GPU, PyTorch has a fused kernel of its own.
     "rotary": FastPath(ANY, "raylm.ops.rotary:trial"),
+    "softmax_compiled": FastPath(CPU, "raylm.ops.softmax_gradient:compiled_trial"),
+    "softmax_kernel": FastPath(
+        CUDA, "raylm.ops.softmax_gradient:kernel_trial", requires="triton", half_precision_only=True
+    ),
     "spiking": FastPath(ANY, "raylm.ops.spiking:trial"),
     "squared_relu": FastPath(ANY, "raylm.ops.squared_relu:trial"),
     "wkv": FastPath(ANY, "raylm.ops.wkv:trial"),
@@ -85,11 +89,12 @@ def use_fast_path(name: str, tensor: Tensor) -> bool:
     return True
 
 
-def device_type(tensor: Tensor) -> str:
-    """Return the type of device for which to choose. Tensors on the "meta" device take the CPU's paths."""
+def device_type(where: Tensor | torch.device) -> str:
+    """Return the type of device for which to choose. The "meta" device takes the CPU's paths."""
+    device = where.device if isinstance(where, Tensor) else where
     if _state.simulated_device:
         return _state.simulated_device
-    return "cpu" if tensor.is_meta else tensor.device.type
+    return "cpu" if device.type == "meta" else device.type
 
 
 def can_read_values(tensor: Tensor) -> bool:
