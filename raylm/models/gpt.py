@@ -208,7 +208,9 @@ class GPT(Family):
 
     def objective(self, batch: Batch, state: State) -> Outcome:
         features = self.features(batch.inputs)
-        objective, loss = head_loss(features, self.output_matrix, batch.targets, cap=self.settings.logit_cap)
+        objective, loss = head_loss(
+            features, self.output_matrix, batch.targets, cap=self.settings.logit_cap, compile=self.compiled is not None
+        )
         return Outcome(objective, {"loss": loss}, state)
 
     def hidden_matrices(self) -> list[Tensor]:

@@ -108,9 +108,9 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 def _run(function: Callable[..., Any], trial: Trial, setup: TrialSetup, *, autocast: bool) -> list[Tensor]:
     """Return the function's outputs, followed by the gradients of its floating-point inputs."""
-    inputs = [
-        tensor.clone().requires_grad_(trial.has_gradients and tensor.is_floating_point()) for tensor in trial.inputs
-    ]
+    inputs = [tensor.clone() for tensor in trial.inputs]
+    for tensor in inputs:
+        tensor.requires_grad_(trial.has_gradients and tensor.is_floating_point())
     is_half = setup.dtype in (torch.float16, torch.bfloat16)
     with torch.autocast(setup.device.type, setup.dtype if is_half else None, enabled=autocast and is_half):
         outputs = list(_tensors_in(function(*inputs)))

@@ -184,8 +184,9 @@ class TrainSettings(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
     """`bf16` and `fp16` use autocast with float32 weights. `auto` is `bf16` on a GPU that supports it, and `fp32`
     elsewhere."""
-    compile: bool = False
-    """Use `torch.compile`. Compiling takes half a minute or more, so it pays off only in long runs."""
+    compile: bool | Literal["auto"] = False
+    """Use `torch.compile`. Compiling takes half a minute or more, so it pays off only in long runs. `auto` compiles on
+    a GPU only."""
     recompute: bool = False
     """Use activation checkpointing, which saves memory by recomputing activations in the backward pass."""
     max_skips: Natural = 0
