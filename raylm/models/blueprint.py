@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -23,9 +24,14 @@ class Blueprint:
     # The source code of a user's own family. Holding it here carries it to the workers and into model folders.
     source: str | None = None
 
-    def build(self, seed: int = 0, device: str = "cpu") -> Family:
-        """Build the model with initial weights drawn from `seed`. On the device "meta", no memory is allocated."""
+    def build(self, seed: int = 0, device: str = "cpu", *, for_loading: bool = False) -> Family:
+        """Build the model with initial weights drawn from `seed`. On the device "meta", no memory is allocated.
+
+        Drawing a billion weights takes half a minute. If stored weights will replace them, `for_loading` skips that.
+        """
         import torch
+
+        from raylm.models.skip_init import SkipRandomInit
 
         # Forking leaves the caller's CPU random state as it was.
         with torch.random.fork_rng(devices=[]), torch.device(device):
@@ -35,4 +41,6 @@ class Blueprint:
 
                 return own.build(self.settings, self.vocabulary, self.seq_len, self.source)
             model_class = pkgutil.resolve_name(BUILT_IN_FAMILIES[self.settings.family].model)
-            return model_class(self.settings, self.vocabulary, self.seq_len)
+            # A user's family, above, is always initialised, since it may draw tensors that are not stored.
+            with SkipRandomInit() if for_loading else nullcontext():
+                return model_class(self.settings, self.vocabulary, self.seq_len)

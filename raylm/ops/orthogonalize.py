@@ -10,13 +10,18 @@ Shapes: the plain twin takes one matrix [rows, columns], and the fast path a sta
 import torch
 from torch import Tensor
 
-from raylm.ops.dispatch import use_fast_path
+from raylm.ops import full_precision
+from raylm.ops.dispatch import device_type, use_fast_path
+from raylm.ops.trials import Trial, TrialSetup
 
 # Each step maps a singular value s to a·s + b·s³ + c·s⁵. Muon's coefficients make that curve steep at zero, so five
 # steps suffice. The price is that the values end between about 0.7 and 1.2 and not at exactly 1.
 STEPS = 5
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 MIN_NORM = 1e-7  # Keeps a matrix of zeros from being divided by zero.
+
+# Fifteen chained products in bfloat16 leave an error of a few percent, which does not matter to Muon.
+BFLOAT16_TOLERANCE = 0.1
 
 
 def orthogonalize_plain(matrix: Tensor) -> Tensor:
@@ -28,10 +33,20 @@ def orthogonalize_plain(matrix: Tensor) -> Tensor:
     return x
 
 
+def _one_by_one(matrices: Tensor) -> Tensor:
+    return torch.stack([orthogonalize_plain(matrix) for matrix in matrices])
+
+
+def orthogonalize_flops(rows: int, columns: int) -> int:
+    """Count the FLOPs of the fast path's three products in each step, for one matrix."""
+    short, long = sorted((rows, columns))
+    return STEPS * 2 * short * short * (2 * long + short)
+
+
 def orthogonalize(matrices: Tensor) -> Tensor:
     """Compute `orthogonalize_plain` for a whole stack of matrices, in batched products."""
     if not use_fast_path("orthogonalize", matrices):
-        return torch.stack([orthogonalize_plain(matrix) for matrix in matrices])
+        return _one_by_one(matrices)
 
     norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
     x = matrices / norms.clamp(min=MIN_NORM)
@@ -55,4 +70,24 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 
 def _should_use_bfloat16(x: Tensor) -> bool:
-    return x.is_cuda and x.dtype == torch.float32 and torch.cuda.is_bf16_supported(including_emulation=False)
+    """A GPU multiplies much faster in bfloat16, and Muon needs only a rough result."""
+    if device_type(x) != "cuda" or x.dtype != torch.float32:
+        return False
+    is_simulated = not x.is_cuda
+    return is_simulated or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def trial(setup: TrialSetup) -> Trial:
+    count, rows, columns = setup.size(small=(2, 96, 32), cpu=(4, 512, 128), gpu=(1, 3072, 768))
+    matrices = setup.randn(count, rows, columns)
+
+    def fast(matrices: Tensor) -> Tensor:
+        with full_precision(matrices):  # An optimizer runs outside autocast.
+            return orthogonalize(matrices)
+
+    def twin(matrices: Tensor) -> Tensor:
+        with full_precision(matrices):
+            return _one_by_one(matrices)
+
+    tolerance = BFLOAT16_TOLERANCE if _should_use_bfloat16(matrices) else None
+    return Trial(fast, twin, (matrices,), f"{count} × {rows} × {columns}", tolerance, has_gradients=False)

@@ -7,7 +7,7 @@ import codecs
 import math
 import os
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
@@ -25,6 +25,7 @@ from raylm.settings.section import (
     Share,
     flatten,
 )
+from raylm.terminal import plural
 
 BUILT_IN_CORPUS = "builtin"  # The value of `data.path` that names the built-in corpus.
 LENGTHS = ("steps", "tokens", "epochs")  # The keys of `train` that can each set a run's length.
@@ -178,7 +179,8 @@ class TrainSettings(Section):
     """The global batch size: the number of sequences in a step, over all workers."""
     micro_batch_size: Count | None = None
     """The number of sequences in one forward and backward pass. Lower it to save memory; gradients are accumulated.
-    The default is a worker's whole part of the batch."""
+    The default is a worker's whole part of the batch. Where it does not change the result, raylm makes micro-batches
+    smaller so that all workers get equal work."""
     seed: Natural = 0
     """The random seed for the initial weights, dropout and masks."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
@@ -299,6 +301,9 @@ class ClusterSettings(Section):
     """Wait for nodes that have not started yet. Set this under KubeRay; the autoscaler of `ray up` is detected."""
     max_failures: Natural = 3
     """The number of consecutive restarts that may fail without reaching a new checkpoint."""
+    timeout: Time = "30m"
+    """How long a worker waits for the others in a collective before the workers are restarted. It must be longer than
+    compiling a model or saving a checkpoint takes."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -331,6 +336,11 @@ class WandbSettings(Section):
 AnyModelSettings = Annotated[SerializeAsAny[ModelSettings], BeforeValidator(parse_model_settings)]
 
 
+class WorkerLimit(NamedTuple):
+    workers: int
+    reason: str  # It names the setting, and completes a sentence after "because".
+
+
 class Config(Section):
     """All the settings of a run. `raylm.settings.recipe.load` builds one from a recipe and overrides."""
 
@@ -346,6 +356,25 @@ class Config(Section):
     def _check(self) -> Self:
         self.model.check_seq_len(self.data.seq_len)
         return self
+
+    @property
+    def has_fixed_micro_batches(self) -> bool:
+        """Whether micro-batches must have exactly the size that is set, because another would change the result."""
+        return self.train.micro_batch_size is not None and self.model.depends_on_micro_batches()
+
+    def worker_limit(self) -> WorkerLimit:
+        """Return the most workers that can all get work in a step."""
+        batch_size = self.train.batch_size
+        micro_batch_size = self.train.micro_batch_size
+        if micro_batch_size and micro_batch_size > 1 and self.has_fixed_micro_batches:
+            micro_batches = math.ceil(batch_size / micro_batch_size)
+            reason = (
+                f"train.micro_batch_size={micro_batch_size} cuts a batch into {plural(micro_batches, 'part')}, and "
+                "smaller ones would change this model's result. Lower it to use more workers"
+            )
+            return WorkerLimit(micro_batches, reason)
+        reason = f"train.batch_size={batch_size} has no sequence for any other. Raise it to use more workers"
+        return WorkerLimit(batch_size, reason)
 
     def to_yaml(self) -> str:
         """Return these settings as a recipe. It leaves out `run.dir`, so that it can be run in any folder."""

@@ -49,6 +49,10 @@ class ModelSettings(Section):
     def check_seq_len(self, seq_len: int) -> None:
         """Raise a ValueError if the model cannot take sequences of this length."""
 
+    def depends_on_micro_batches(self) -> bool:
+        """Return whether the way in which a batch is cut into micro-batches changes more than rounding."""
+        return False
+
 
 def _check_heads(width: int, heads: int, rotary: bool) -> None:
     if width % heads != 0:
@@ -116,6 +120,9 @@ class GPTSettings(ModelSettings):
     def check_seq_len(self, seq_len: int) -> None:
         if self.context and seq_len > self.context:
             raise ValueError(f"data.seq_len={seq_len} is more than the model's context of {self.context}. Lower it.")
+
+    def depends_on_micro_batches(self) -> bool:
+        return self.dropout > 0  # Each micro-batch draws its own dropout masks.
 
 
 class MoESettings(ModelSettings):
@@ -188,6 +195,9 @@ class MoESettings(ModelSettings):
                 "Lower it."
             )
         return self
+
+    def depends_on_micro_batches(self) -> bool:
+        return self.balance_weight > 0  # The load-balancing loss is computed for each micro-batch.
 
 
 class DenoiserSettings(ModelSettings):
@@ -308,6 +318,9 @@ class OwnSettings(ModelSettings):
 
     def layout(self, is_text: bool) -> SequenceLayout:
         return self.rows
+
+    def depends_on_micro_batches(self) -> bool:
+        return True  # It may use dropout or batch statistics.
 
 
 def _infer_type(value: Any) -> Any:

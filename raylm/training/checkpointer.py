@@ -1,41 +1,74 @@
 """Saving a run's training state and restoring it. The files' format is in `raylm.artifacts.checkpoints`."""
 
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from raylm.artifacts import checkpoints
 from raylm.artifacts.checkpoints import Checkpoint, Progress
 from raylm.artifacts.job import Job
 from raylm.artifacts.model_folder import ModelFolder
+from raylm.artifacts.run import Run
+from raylm.models.family import State
+from raylm.ops import dispatch
 from raylm.storage import Place, not_visible
+from raylm.training.distributed import ProcessGroup
 from raylm.training.events import Saved
 from raylm.training.logger import RunLogger
 from raylm.training.step import Counters, TrainStep
 from raylm.training.weights import load_into, read_tensors, write_model, write_tensors
 
+# From this size on, a checkpoint is written in a thread while training goes on. A smaller one takes too little time.
+BACKGROUND_MIN_PARAMETERS = 10_000_000
+
+
+class Snapshot(NamedTuple):
+    """All that goes into a checkpoint."""
+
+    progress: Progress
+    before_decay: bool
+    provenance: dict[str, Any]
+    weights: dict[str, Tensor]
+    optimizer_state: dict[str, Any]
+    carried_state: State
+
+
+def find_newest(run: Run, process_group: ProcessGroup, logger: RunLogger) -> Checkpoint | None:
+    """Return the run's newest intact checkpoint. Rank 0 verifies it for all ranks."""
+    if run.record() is None:
+        raise not_visible(run.place)
+    newest = run.checkpoints.newest_whole(logger.warn) if process_group.is_rank_zero else None
+    return process_group.broadcast_object(newest)
+
 
 class Checkpointer:
     """Every rank calls every public method. All ranks read, and only rank 0 writes."""
 
-    def __init__(self, job: Job, train_step: TrainStep, logger: RunLogger) -> None:
+    def __init__(
+        self, job: Job, train_step: TrainStep, logger: RunLogger, on_saved: Callable[[Place, int], None]
+    ) -> None:
         self.job = job
         self.run = job.run
         self.train_step = train_step
         self.process_group = train_step.process_group
         self.logger = logger
+        self.on_saved = on_saved
+        self.saves_in_background = train_step.model.parameter_count() >= BACKGROUND_MIN_PARAMETERS
+        self._writer = ThreadPoolExecutor(max_workers=1)
+        self._unfinished: Checkpoint | None = None
+        self._write_in_background: Future[None] | None = None
 
-    def restore(self) -> Progress:
-        """Load the newest intact checkpoint, or else what the run starts from, and cut the logs back to match."""
-        if self.run.record() is None:
-            raise not_visible(self.run.place)
+    def close(self) -> None:
+        """Let a write in the background end, so that it does not outlive the lock on the run folder."""
+        self._writer.shutdown()
 
-        newest = None
-        if self.process_group.is_rank_zero:
-            newest = self.run.checkpoints.newest_whole(self.logger.warn)
-        newest = self.process_group.broadcast_object(newest)
-
+    def restore(self, newest: Checkpoint | None) -> Progress:
+        """Load the result of `find_newest`, or else what the run starts from, and cut the logs back to match."""
         if newest:
             progress = self._load_checkpoint(newest)
             self.logger.open(up_to_step=newest.step)
@@ -97,21 +130,37 @@ class Checkpointer:
             progress.best_step = None
             progress.best_loss = None
 
-    def save(self, progress: Progress, val_loss: float | None, *, before_decay: bool) -> Checkpoint:
-        """Write a checkpoint, then `best/` if it is the best, and only then delete older checkpoints."""
+    def start_save(self, progress: Progress, val_loss: float | None, *, before_decay: bool) -> None:
+        """Save the training state. A large one is only copied to host memory here, and `finish_save` must follow."""
+        self.finish_save()
+        self._unfinished = self.run.checkpoints.of(progress.step)
         if self.process_group.is_rank_zero:
             self.logger.flush()
-            progress.counters = asdict(self.train_step.counters)
-            with self.run.checkpoints.writing(progress, self.job.identity, before_decay) as folder:
-                self._write_files(folder, progress, val_loss)
-            if progress.best_step == progress.step:
-                self._copy_model(progress.step, self.run.best)
-            self.run.checkpoints.prune(progress.step, self.job.config.train.keep_checkpoints)
-            self.logger.emit(Saved(progress.step))
-        return self.run.checkpoints.of(progress.step)
+            snapshot = self._snapshot(progress, val_loss, before_decay)
+            if self.saves_in_background:
+                self._write_in_background = self._writer.submit(self._write, _copied_to_cpu(snapshot))
+            else:
+                self._write(snapshot)
+        if not self.saves_in_background:
+            self.finish_save()
 
-    def _write_files(self, folder: Path, progress: Progress, val_loss: float | None) -> None:
-        job = self.job
+    def is_written(self) -> bool:
+        """On rank 0, whether a save in the background has ended, so that `finish_save` would not have to wait."""
+        return self._write_in_background is not None and self._write_in_background.done()
+
+    def finish_save(self) -> None:
+        """Wait for the save that was started last, raise its error if it failed, and announce the checkpoint."""
+        checkpoint = self._unfinished
+        if checkpoint is None:
+            return
+        if self._write_in_background:
+            self._write_in_background.result()
+        self._write_in_background = None
+        self._unfinished = None
+        self.logger.emit(Saved(checkpoint.step))
+        self.on_saved(checkpoint.place, checkpoint.step)
+
+    def _snapshot(self, progress: Progress, val_loss: float | None, before_decay: bool) -> Snapshot:
         train_step = self.train_step
         model = train_step.model
         provenance = {
@@ -120,14 +169,34 @@ class Checkpointer:
             "val_loss": val_loss,
             "parameters": model.parameter_count(),
             "precision": train_step.precision,
-            **job.provenance,
+            "fast_paths": dispatch.used_paths(),
+            **self.job.provenance,
         }
-        write_model(folder, job.blueprint, model.state_dict(), job.dataset.tokenizer, provenance)
-        if train_step.state:
-            write_tensors(train_step.state, folder / checkpoints.ROW_STATE)
+        return Snapshot(
+            progress=replace(progress, counters=asdict(train_step.counters)),
+            before_decay=before_decay,
+            provenance=provenance,
+            weights=model.state_dict(),
+            optimizer_state=train_step.optimizer.state_dict(model),
+            carried_state=train_step.state,
+        )
+
+    def _write(self, snapshot: Snapshot) -> None:
+        """Write a checkpoint, then `best/` if it is the best, and only then delete older checkpoints."""
+        progress = snapshot.progress
+        with self.run.checkpoints.writing(progress, self.job.identity, snapshot.before_decay) as folder:
+            self._write_files(folder, snapshot)
+        if progress.best_step == progress.step:
+            self._copy_model(progress.step, self.run.best)
+        self.run.checkpoints.prune(progress.step, self.job.config.train.keep_checkpoints)
+
+    def _write_files(self, folder: Path, snapshot: Snapshot) -> None:
+        write_model(folder, self.job.blueprint, snapshot.weights, self.job.dataset.tokenizer, snapshot.provenance)
+        if snapshot.carried_state:
+            write_tensors(snapshot.carried_state, folder / checkpoints.ROW_STATE)
         try:
             with (folder / checkpoints.OPTIMIZER).open("wb") as file:
-                torch.save(train_step.optimizer.state_dict(model), file)
+                torch.save(snapshot.optimizer_state, file)
         except RuntimeError as error:
             # On a full disk, torch.save raises a RuntimeError while closing its file. The OSError is the real cause.
             if isinstance(error.__context__, OSError):
@@ -145,3 +214,16 @@ class Checkpointer:
     def _copy_model(self, step: int, target: str) -> None:
         source = ModelFolder(self.run.checkpoints.of(step).place, self.job.blueprint, {})
         source.copy_to(Place.of(target))
+
+
+def _copied_to_cpu(snapshot: Snapshot) -> Snapshot:
+    """Return a snapshot that shares no tensor with the model and the optimizer, which go on changing."""
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.detach().to("cpu", copy=True)
+        if isinstance(value, dict):
+            return {key: copy(item) for key, item in value.items()}
+        return value
+
+    return Snapshot(*(copy(part) for part in snapshot))

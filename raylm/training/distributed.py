@@ -5,7 +5,7 @@ With a world size of 1 every collective is a no-op, so `torch.distributed` need 
 
 import math
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -52,13 +52,13 @@ class ProcessGroup:
             dist.broadcast_object_list(objects, src=0, device=self.device)
         return objects[0]
 
-    def broadcast_flags(self, *flags: bool) -> list[bool]:
-        """Return rank 0's flags on every rank. Nothing is pickled, so this is cheap enough for every step."""
+    def broadcast_from_each(self, tensor_by_rank: dict[int, torch.Tensor]) -> None:
+        """Overwrite each tensor with the values that it has on the rank under which it is listed."""
         if self.world_size == 1:
-            return list(flags)
-        tensor = torch.tensor(flags, dtype=torch.uint8, device=self.device)
-        dist.broadcast(tensor, src=0)
-        return [bool(flag) for flag in tensor.tolist()]
+            return
+        transfers: list[Any] = [dist.broadcast(tensor, rank, async_op=True) for rank, tensor in tensor_by_rank.items()]
+        for transfer in transfers:
+            transfer.wait()
 
     def wait_for_rank_zero(self) -> None:
         self.broadcast_object(None)
@@ -67,11 +67,23 @@ class ProcessGroup:
         """The requested size, or else the size that gives each rank one micro-batch."""
         return requested or math.ceil(batch_size / self.world_size)
 
-    def split_batch(self, batch_size: int, micro_batch_size: int | None) -> list[slice]:
-        """Cut a batch into micro-batches, assign them round-robin, and return this rank's. It may get none."""
+    def split_batch(self, batch_size: int, micro_batch_size: int | None, *, may_shrink: bool = False) -> list[slice]:
+        """Cut a batch into micro-batches, assign them round-robin, and return this rank's. It may get none.
+
+        With `may_shrink`, the size is only an upper limit. If the ranks would get unequal numbers of micro-batches,
+        each gets an equal part of the batch instead, and cuts that.
+        """
         size = self.micro_batch_size(batch_size, micro_batch_size)
-        micro_batches = [slice(start, min(start + size, batch_size)) for start in range(0, batch_size, size)]
-        return micro_batches[self.rank :: self.world_size]
+        micro_batches = _cut(0, batch_size, size)
+        if not may_shrink or len(micro_batches) % self.world_size == 0:
+            return micro_batches[self.rank :: self.world_size]
+        start = math.ceil(batch_size * self.rank / self.world_size)
+        stop = math.ceil(batch_size * (self.rank + 1) / self.world_size)
+        return _cut(start, stop, size)
+
+
+def _cut(start: int, stop: int, size: int) -> list[slice]:
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
 def add_sums(total: Sums, more: Sums) -> None:

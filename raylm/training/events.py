@@ -78,7 +78,7 @@ Listener = Callable[[Event], None]
 class Hooks:
     # Rank 0 calls this with each event.
     on_event: Listener = lambda event: None
-    # This is called after each step. If it returns True on rank 0, all ranks save and stop.
+    # This is called in each step. If it returns True on rank 0, all ranks save and stop after that step.
     should_stop: Callable[[], bool] = lambda: False
     # Every rank calls this after each checkpoint, with the checkpoint's folder and step.
     saved: Callable[[Place, int], None] = lambda place, step: None

@@ -6,15 +6,17 @@ The position in the data and all randomness are computed from the step number, s
 
 import math
 import time
+from contextlib import closing
 from typing import Any
 
 from raylm.artifacts.job import Job
 from raylm.data.loader import BatchLoader
 from raylm.errors import Diverged, UserError
+from raylm.ops import dispatch
 from raylm.settings.config import Config, seconds_in
 from raylm.storage import Place
 from raylm.training import evaluation, hardware, schedule
-from raylm.training.checkpointer import Checkpointer
+from raylm.training.checkpointer import Checkpointer, find_newest
 from raylm.training.distributed import ProcessGroup
 from raylm.training.events import Hooks, Notice, Stepped
 from raylm.training.logger import RunLogger
@@ -29,7 +31,11 @@ def train(job: Job, process_group: ProcessGroup, hooks: Hooks) -> bool:
     try:
         with hardware.torch_settings(process_group.device, job.config.cluster.threads):
             job.dataset.fetch()
-            return TrainingLoop(job, process_group, hooks).run()
+            logger = RunLogger(job.run, process_group, hooks.on_event)
+            with dispatch.watching(notify=logger.warn):
+                loop = TrainingLoop(job, process_group, hooks, logger)
+                with closing(loop.checkpointer):
+                    return loop.run()
     except (RuntimeError, MemoryError) as error:
         if hardware.is_out_of_memory(error):
             raise _out_of_memory_error(job.config, process_group) from error
@@ -37,18 +43,20 @@ def train(job: Job, process_group: ProcessGroup, hooks: Hooks) -> bool:
 
 
 class TrainingLoop:
-    def __init__(self, job: Job, process_group: ProcessGroup, hooks: Hooks) -> None:
+    def __init__(self, job: Job, process_group: ProcessGroup, hooks: Hooks, logger: RunLogger) -> None:
         self.job = job
         self.config = job.config
         self.process_group = process_group
         self.hooks = hooks
         self.loader = BatchLoader(job.dataset, job.config)
         self.total_steps = self.loader.steps
-        self.model = job.blueprint.build(job.config.train.seed)
+        self.logger = logger
+        newest = find_newest(job.run, process_group, logger)
+        has_stored_weights = newest is not None or job.origin is not None
+        self.model = job.blueprint.build(job.config.train.seed, for_loading=has_stored_weights)
         self.train_step = TrainStep(self.model, job.config, process_group)
-        self.logger = RunLogger(job.run, process_group, hooks.on_event)
-        self.checkpointer = Checkpointer(job, self.train_step, self.logger)
-        self.progress = self.checkpointer.restore()
+        self.checkpointer = Checkpointer(job, self.train_step, logger, on_saved=hooks.saved)
+        self.progress = self.checkpointer.restore(newest)
         self.metrics = TrainingMetrics(self.train_step, self.loader, self.progress)
         self.last_save_time = time.monotonic()
 
@@ -59,26 +67,33 @@ class TrainingLoop:
         step_start = time.perf_counter()
         for tokens, updates in load_batches(self._load_batch, remaining_steps, self.process_group.device):
             lr_scale = schedule.lr_scale(self.config.optim, progress.step, self.total_steps)
-            result = self.train_step.step(updates, progress.step, lr_scale)
-
-            # Rank 0 decides for all, since the ranks' clocks differ and a stop request reaches them at different times.
-            should_stop, save_timer_expired = self.process_group.broadcast_flags(
-                self.hooks.should_stop(), self._save_timer_expired()
-            )
+            result = self.train_step.step(updates, progress.step, lr_scale, self._signals)
             seconds = time.perf_counter() - step_start
             progress.step += 1
             progress.tokens += tokens
             progress.train_seconds += seconds
             self._announce_step(result, tokens / seconds)
 
+            if "checkpoint_written" in result.signals:
+                self.checkpointer.finish_save()
             val_loss = self._log_and_evaluate(result, lr_scale)
-            if should_stop or save_timer_expired or self._step_needs_checkpoint():
+            should_stop = "stop" in result.signals
+            if should_stop or "save_timer_expired" in result.signals or self._step_needs_checkpoint():
                 self._save(val_loss)
             if should_stop and not self._is_last_step:
+                self.checkpointer.finish_save()
                 return False
             step_start = time.perf_counter()
         self._finish()
         return True
+
+    def _signals(self) -> dict[str, bool]:
+        """Rank 0 decides these for all, since clocks differ and a stop request reaches each rank at its own time."""
+        return {
+            "stop": self.hooks.should_stop(),
+            "save_timer_expired": self._save_timer_expired(),
+            "checkpoint_written": self.checkpointer.is_written(),
+        }
 
     @property
     def _is_last_step(self) -> bool:
@@ -191,12 +206,12 @@ class TrainingLoop:
         return self.progress.step == schedule.decay_start(self.config.optim, self.total_steps)
 
     def _save(self, val_loss: float | None) -> None:
-        checkpoint = self.checkpointer.save(self.progress, val_loss, before_decay=self._is_last_step_before_decay())
-        self.hooks.saved(checkpoint.place, checkpoint.step)
+        self.checkpointer.start_save(self.progress, val_loss, before_decay=self._is_last_step_before_decay())
         self.last_save_time = time.monotonic()
 
     def _finish(self) -> None:
         """Score the final weights on the whole validation split and the best weights on the test split."""
+        self.checkpointer.finish_save()
         self.checkpointer.publish_final(self.progress)
         report = self.metrics.final_report()
         report["val"] = self._evaluate("validation") or None

@@ -1,8 +1,10 @@
 """The figures that a run reports about its training: the `train/` and `perf/` keys of metrics.jsonl, and report.json.
 
-MFU, stored under the key "utilisation", is the model's FLOPs per second divided by the peak of all ranks' devices.
+MFU, stored under the key "utilisation", is the model's FLOPs per second divided by the peak of all ranks' devices. It
+counts the time in steps only. "wall_utilisation" counts all time, so evaluating and saving lower it.
 """
 
+import time
 from typing import Any
 
 import torch
@@ -29,6 +31,7 @@ class TrainingMetrics:
         self.peak_flops = hardware.peak_flops(self.device, train_step.precision) * self.world_size
         self._tokens_at_last_record = progress.tokens
         self._seconds_at_last_record = progress.train_seconds
+        self._clock_at_last_record = time.perf_counter()
 
     def mfu(self, tokens_per_s: float) -> float:
         return tokens_per_s * self.flops_per_token / self.peak_flops
@@ -68,6 +71,9 @@ class TrainingMetrics:
         record["perf/train_seconds"] = progress.train_seconds
         record["perf/tokens_per_s"] = tokens / seconds
         record["perf/utilisation"] = self.mfu(tokens / seconds)
+        now = time.perf_counter()
+        record["perf/wall_utilisation"] = self.mfu(tokens / (now - self._clock_at_last_record))
+        self._clock_at_last_record = now
         if self.device.type == "cuda":
             record["perf/memory_bytes"] = torch.cuda.memory_allocated(self.device)
             record["perf/peak_memory_bytes"] = torch.cuda.max_memory_allocated(self.device)

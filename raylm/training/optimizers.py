@@ -12,31 +12,32 @@ from torch import nn
 
 from raylm.models.family import Family
 from raylm.settings.config import OptimSettings
+from raylm.training.distributed import ProcessGroup
 from raylm.training.muon import Muon
 
 ParamGroups = list[dict[str, Any]]
 
 
-def _build_adamw(groups: ParamGroups, optim: OptimSettings) -> torch.optim.Optimizer:
+def _build_adamw(groups: ParamGroups, optim: OptimSettings, process_group: ProcessGroup) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, lr=optim.lr, betas=optim.betas, eps=optim.eps, fused=True)
 
 
-def _build_adamw8bit(groups: ParamGroups, optim: OptimSettings) -> torch.optim.Optimizer:
+def _build_adamw8bit(groups: ParamGroups, optim: OptimSettings, process_group: ProcessGroup) -> torch.optim.Optimizer:
     from bitsandbytes.optim import AdamW8bit
 
     return AdamW8bit(groups, lr=optim.lr, betas=optim.betas, eps=optim.eps)
 
 
-def _build_muon(groups: ParamGroups, optim: OptimSettings) -> torch.optim.Optimizer:
-    return Muon(groups, lr=optim.lr, momentum=optim.momentum)
+def _build_muon(groups: ParamGroups, optim: OptimSettings, process_group: ProcessGroup) -> torch.optim.Optimizer:
+    return Muon(groups, lr=optim.lr, momentum=optim.momentum, process_group=process_group)
 
 
-def _build_sgd(groups: ParamGroups, optim: OptimSettings) -> torch.optim.Optimizer:
+def _build_sgd(groups: ParamGroups, optim: OptimSettings, process_group: ProcessGroup) -> torch.optim.Optimizer:
     return torch.optim.SGD(groups, lr=optim.lr, momentum=optim.momentum)
 
 
 class OptimizerKind(NamedTuple):
-    build: Callable[[ParamGroups, OptimSettings], torch.optim.Optimizer]
+    build: Callable[[ParamGroups, OptimSettings, ProcessGroup], torch.optim.Optimizer]
     state_bytes: int  # The optimizer's state for each float32 parameter. `raylm plan` estimates memory from it.
 
 
@@ -86,12 +87,14 @@ def assign_parameters(model: Family, optim: OptimSettings) -> list[Assignment]:
 class Optimizer:
     """All torch optimizers of one model, such as Muon and AdamW, behind one `step`."""
 
-    def __init__(self, model: Family, optim: OptimSettings) -> None:
+    def __init__(self, model: Family, optim: OptimSettings, process_group: ProcessGroup) -> None:
         groups_by_optimizer = defaultdict(list)
         for assignment in assign_parameters(model, optim):
             group = {"params": assignment.parameters, "peak_lr": assignment.lr, "weight_decay": assignment.weight_decay}
             groups_by_optimizer[assignment.optimizer].append(group)
-        self.optimizers = [OPTIMIZERS[name].build(groups, optim) for name, groups in groups_by_optimizer.items()]
+        self.optimizers = [
+            OPTIMIZERS[name].build(groups, optim, process_group) for name, groups in groups_by_optimizer.items()
+        ]
 
     def set_lr_scale(self, scale: float) -> None:
         """Set each group's learning rate to this fraction of its peak."""

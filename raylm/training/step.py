@@ -8,7 +8,7 @@ gradient does not depend on how the batch is split into micro-batches or over ra
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,8 +28,12 @@ LOSS_SCALE_GROWTH_INTERVAL = 2000
 MIN_LOSS_SCALE = 2.0**-10  # A gradient that overflows even at this scale has diverged.
 
 CLIP_EPS = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
-GRAD_NORM_KEY = "raylm/grad_norm"  # The prefix keeps it apart from the keys of a family's own sums.
+# These are all-reduced together with a family's own sums. The prefix keeps their keys apart.
+GRAD_NORM_KEY = "raylm/grad_norm"
+SIGNAL_PREFIX = "raylm/signal/"
 DROPOUT_STREAM = 1  # Part of the dropout seed, to keep it apart from the seed of the batch's noise.
+
+Signals = Callable[[], dict[str, bool]]
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class StepResult:
     sums: Sums = field(default_factory=dict)
     grad_norms: list[float] = field(default_factory=list)  # One for each update, before clipping.
     warnings: list[str] = field(default_factory=list)
+    signals: set[str] = field(default_factory=set)  # The names of the signals that were raised on rank 0.
 
     @property
     def mean_loss(self) -> float | None:
@@ -76,14 +81,16 @@ class TrainStep:
         self.precision = hardware.precision_on(self.device, config.train.precision)
         self.model = parallelize.prepare_model(model, config.train, self.device, self.precision)
         self.parameters = list(model.parameters())
-        self.optimizer = Optimizer(model, config.optim)
+        self.optimizer = Optimizer(model, config.optim, process_group)
         self.counters = Counters()
         self._objective: parallelize.Objective | None = None
 
         # Every rank holds the carried state of the whole batch, so a run can resume at any world size.
         self.state = model.initial_state(config.train.batch_size)
 
-        self.slices = process_group.split_batch(config.train.batch_size, config.train.micro_batch_size)
+        self.slices = process_group.split_batch(
+            config.train.batch_size, config.train.micro_batch_size, may_shrink=not config.has_fixed_micro_batches
+        )
         self.is_idle = not self.slices
         if self.is_idle:
             # A rank without a micro-batch must still join DDP's all-reduce, so it runs one sequence with weight zero.
@@ -106,8 +113,12 @@ class TrainStep:
     def _micro_batch(self, batch: Batch, part: slice) -> Batch:
         return batch.map(lambda tensor: hardware.copy_to_device(tensor[part], self.device))
 
-    def step(self, updates: list[Update], step: int, lr_scale: float) -> StepResult:
-        """Train on the result of `load`. `step` counts the steps that are already done."""
+    def step(self, updates: list[Update], step: int, lr_scale: float, signals: Signals = dict) -> StepResult:
+        """Train on the result of `load`. `step` counts the steps that are already done.
+
+        `signals` returns flags that all ranks need to learn from rank 0, such as a request to stop. They travel with
+        the loss, so they cost no collective or copy from the device of their own.
+        """
         trainable_set_changed = self.model.begin_step(step)
         if trainable_set_changed or self._objective is None:
             # DDP fixes the trainable parameters when it is built, so it must be built again.
@@ -128,7 +139,8 @@ class TrainStep:
             # The norm is all-reduced with the sums, so that one copy from the device serves both. It also gives all
             # ranks the very same numbers, so they all make the same decision below.
             local_sums[GRAD_NORM_KEY] = grad_norm / self.process_group.world_size
-            sums = self.process_group.all_reduce_sums(local_sums)
+            sums = self.process_group.all_reduce_sums(local_sums | self._signals_as_sums(signals))
+            result.signals |= _pop_signals(sums)
             reduced_norm = float(sums.pop(GRAD_NORM_KEY))
             loss = float(sums["loss"])
 
@@ -147,6 +159,13 @@ class TrainStep:
 
         self._gather_state(states)
         return result
+
+    def _signals_as_sums(self, signals: Signals) -> Sums:
+        sums = {}
+        for name, is_raised in signals().items():
+            value = float(is_raised and self.process_group.is_rank_zero)
+            sums[SIGNAL_PREFIX + name] = torch.full((), value, dtype=torch.float64, device=self.device)
+        return sums
 
     def _accumulate_gradients(
         self, update: Update, states: list[State], step: int, update_index: int
@@ -245,3 +264,9 @@ class TrainStep:
                     gathered[part] = state[name]
             self.state[name] = self.process_group.all_reduce(gathered)
         self.model.after_step(self.state)
+
+
+def _pop_signals(sums: Sums) -> set[str]:
+    """Remove the signals from all-reduced sums, and return the names of those that were raised."""
+    values = {key: sums.pop(key) for key in list(sums) if key.startswith(SIGNAL_PREFIX)}
+    return {key.removeprefix(SIGNAL_PREFIX) for key, value in values.items() if value > 0}

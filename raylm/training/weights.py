@@ -84,7 +84,7 @@ def load_into(model: nn.Module, folder: Place) -> None:
 
 def load_model(folder: ModelFolder) -> Family:
     """Build a model folder's model on the CPU, in evaluation mode."""
-    model = folder.blueprint.build()
+    model = folder.blueprint.build(for_loading=True)
     weights = read_tensors(folder.place / WEIGHTS)
     if any(tensor.dtype == torch.float64 for tensor in weights.values()):
         model.double()
