@@ -9,7 +9,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import ray
@@ -18,7 +18,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from raylm.cluster import internals
 from raylm.cluster.internals import NodeType
 from raylm.errors import UserError
-from raylm.settings.config import ClusterSettings
+from raylm.settings.config import ClusterSettings, Config
 from raylm.terminal import duration, plural
 
 FIRST_NOTICE_SECONDS = 2.0  # A shorter wait for resources is not worth a message.
@@ -113,6 +113,14 @@ class WorkerResources:
             capacity=capacity,
             autoscales=autoscales,
         )
+
+    def without_idle_workers(self, config: Config, notify: Callable[[str], None]) -> WorkerResources:
+        """Leave out the workers that would get no part of a batch, and say which setting would give them one."""
+        limit = config.worker_limit()
+        if self.max_workers <= limit.workers:
+            return self
+        notify(f"This run takes only {limit.workers} of {self.max_workers} workers, because {limit.reason}.")
+        return replace(self, min_workers=min(self.min_workers, limit.workers), max_workers=limit.workers)
 
     def wait_for_room(self, notify: Callable[[str], None], stop: threading.Event) -> int:
         """Wait until at least `min_workers` can start, and return how many can. Return 0 if `stop` is set first."""

@@ -3,6 +3,7 @@
 Ray Train places the workers and watches their health. raylm itself writes the checkpoints and decides on restarts.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from raylm.artifacts.job import Job
 from raylm.cluster import internals
 from raylm.cluster.resources import WorkerResources
 from raylm.cluster.worker import run_worker
+from raylm.settings.config import seconds_in
 
 
 class _BareBackend(Backend):
@@ -55,10 +57,11 @@ def build_trainer(
     }
 
     if not resources.is_private:
-        from ray.train.torch import TorchTrainer  # This imports torch.
+        from ray.train.torch import TorchConfig, TorchTrainer  # This imports torch.
 
         rendezvous_file = None  # TorchTrainer forms the process group.
-        return TorchTrainer(partial(run_worker, job, mailbox, rendezvous_file), **options)
+        torch_config = TorchConfig(timeout_s=math.ceil(seconds_in(job.config.cluster.timeout)))
+        return TorchTrainer(partial(run_worker, job, mailbox, rendezvous_file), torch_config=torch_config, **options)
 
     # TorchTrainer forms the process group through torch's rendezvous server, which listens on every address. A private
     # cluster must stay on loopback, so its workers meet in a file. The driver and the controller then need no torch.

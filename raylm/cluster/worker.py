@@ -10,6 +10,7 @@ import re
 import time
 import traceback
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from ray.train import Checkpoint, CheckpointUploadMode
 from raylm.artifacts.job import Job
 from raylm.cluster.mailbox import LoopEnded, WorkerArrived, WorkerFailed
 from raylm.errors import RaylmError
+from raylm.settings.config import seconds_in
 from raylm.storage import Place
 from raylm.training.events import Event, Hooks, Stepped
 
@@ -28,7 +30,10 @@ if TYPE_CHECKING:
 
 PROGRESS_INTERVAL_SECONDS = 0.5  # Often enough for a progress bar. Steps can be far more frequent.
 # The errors that a worker sees when another worker dies or hardware fails. A restart can fix these and no others.
-_TRANSIENT_ERROR = re.compile(r"gloo/transport|Connection (closed|reset)|NCCL|ECC error|unspecified launch failure")
+_TRANSIENT_ERROR = re.compile(
+    "gloo/transport|Connection (closed|reset)|NCCL|ECC error|NVLink error|unspecified launch failure"
+    "|busy or unavailable|system not yet initialized|launch timed out"
+)
 
 
 def run_worker(job: Job, mailbox: Any, rendezvous_file: str | None) -> None:
@@ -49,7 +54,7 @@ def run_worker(job: Job, mailbox: Any, rendezvous_file: str | None) -> None:
 
     try:
         if rendezvous_file:
-            _init_process_group(process_group, rendezvous_file)
+            _init_process_group(process_group, rendezvous_file, seconds_in(job.config.cluster.timeout))
         _keep_gloo_from_preempting()
         finished = loop.train(job, process_group, hooks)
     except Exception as error:
@@ -78,7 +83,7 @@ class _EventSender:
         self.mailbox.post.remote(event)
 
 
-def _init_process_group(process_group: ProcessGroup, rendezvous_file: str) -> None:
+def _init_process_group(process_group: ProcessGroup, rendezvous_file: str, timeout_seconds: float) -> None:
     """Do what TorchTrainer would: make this worker's GPU the current one, and connect to the other ranks."""
     import torch
     import torch.distributed as dist
@@ -92,6 +97,7 @@ def _init_process_group(process_group: ProcessGroup, rendezvous_file: str) -> No
             init_method=f"file://{rendezvous_file}",
             rank=process_group.rank,
             world_size=process_group.world_size,
+            timeout=timedelta(seconds=timeout_seconds),
         )
 
 
