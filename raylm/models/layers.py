@@ -1,11 +1,16 @@
 """Layers and KV cache helpers that several families share. A user's own family may use them too."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from raylm.models.structures import Cache, LayerCache, State
 from raylm.ops.rms_norm import rms_norm
+
+_BACKENDS_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class RMSNorm(nn.Module):
@@ -56,16 +61,20 @@ def attend(
         # PyTorch's `is_causal` would align the queries with the first keys. A single query sees all keys unmasked.
         mask = torch.ones(query_length, key_length, dtype=torch.bool, device=q.device).tril(key_length - query_length)
 
-    attended = F.scaled_dot_product_attention(
-        q.transpose(1, 2),
-        k.transpose(1, 2),
-        v.transpose(1, 2),
-        attn_mask=mask,
-        dropout_p=dropout,
-        is_causal=is_causal,
-        scale=scale,
-        enable_gqa=k.shape[2] != q.shape[2],
-    )
+    # cuDNN builds a plan for each new shape. That pays in causal training, but lengths vary in decoding, in evaluation
+    # and in padded batches.
+    lengths_vary = keys is not None or not torch.is_grad_enabled()
+    with sdpa_kernel(_BACKENDS_WITHOUT_CUDNN) if lengths_vary and q.is_cuda else nullcontext():
+        attended = F.scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            attn_mask=mask,
+            dropout_p=dropout,
+            is_causal=is_causal,
+            scale=scale,
+            enable_gqa=k.shape[2] != q.shape[2],
+        )
     return attended.transpose(1, 2)
 
 

@@ -1,5 +1,6 @@
 """The device that a process trains on: choosing it, its precisions, torch's settings for it, and its peak speed."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -29,6 +30,10 @@ GPU_TFLOPS = {
 # Any other device's peak is measured on square matrices of this size, which are large enough to saturate it.
 PROBE_MATRIX_SIZE = {"cuda": 8192, "cpu": 768}
 PROBE_SECONDS = 0.3  # Long enough to outlast a warm-up or a moment on a busy core.
+
+# Only torch's own GPU allocator raises OutOfMemoryError. The CPU allocator, the CUDA runtime, cuBLAS, cuDNN, cuSOLVER,
+# NCCL and Triton raise errors that only their messages identify.
+_OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|_STATUS_\w*ALLOC(ATION)?_FAILED")
 
 
 def local_device(requested: str) -> torch.device:
@@ -75,7 +80,9 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 @contextmanager
 def torch_settings(device: torch.device, threads: int | None) -> Iterator[None]:
-    """Set the thread count, and TF32 on a GPU, for the length of a block.
+    """Set the thread count, and make float32 products exact, for the length of a block.
+
+    TF32 is switched off because the ops that leave autocast do so for float32's precision. Speed comes from bf16.
 
     These and the random state are global to the process, which may be the user's notebook, so all are restored.
     """
@@ -83,8 +90,7 @@ def torch_settings(device: torch.device, threads: int | None) -> Iterator[None]:
     previous_matmul_precision = torch.get_float32_matmul_precision()
     is_gpu = device.type == "cuda"
     torch.set_num_threads(threads or previous_threads)
-    if is_gpu:
-        torch.set_float32_matmul_precision("high")
+    torch.set_float32_matmul_precision("highest")
     try:
         with torch.random.fork_rng([device] if is_gpu else []):
             yield
@@ -120,5 +126,4 @@ def _measure_peak_flops(device: torch.device, precision: str, threads: int) -> f
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # Torch's CPU allocator raises a plain RuntimeError, which only its message identifies.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
