@@ -29,7 +29,7 @@ from raylm.models.family import TRAINING_FLOPS_PER_MULTIPLY_ADD, Family
 from raylm.models.layers import GatedMLP, RMSNorm, attend, check_context
 from raylm.models.sampling import sample_tokens
 from raylm.models.structures import Batch, Cache, Group, Outcome, State, Sums
-from raylm.ops import upcast
+from raylm.ops import dispatch, upcast
 from raylm.ops.cross_entropy import IGNORED, cross_entropy, head_loss
 from raylm.ops.rotary import apply_rotary, rotary_frequencies, rotary_table
 from raylm.settings.families import DenoiserSettings
@@ -47,6 +47,9 @@ NOISE_SCALE = 1000
 NOISE_FREQUENCY_BASE = 10000.0
 
 SPECIAL_TOKENS = 3  # Padding, start and mask.
+
+# On a GPU, a batch is padded to a multiple of this length. Its kernels are compiled and planned for each new shape.
+GPU_LENGTH_MULTIPLE = 64
 
 # Evaluation masks at the original's three rates, and with its fixed seed.
 EVALUATION_RATES = (0.15, 0.5, 0.85)
@@ -170,8 +173,8 @@ class Denoiser(Family):
 
     def masked(self, rows: Sequence[np.ndarray], picks: Sequence[np.ndarray]) -> Batch:
         """Make a batch in which the positions that are true in `picks` are masked, and are the only targets."""
-        longest = max(len(sequence) for sequence in rows)
-        inputs = np.full((len(rows), 1 + longest), self.pad_id, np.int64)
+        length = self._padded_length(1 + max(len(sequence) for sequence in rows))
+        inputs = np.full((len(rows), length), self.pad_id, np.int64)
         inputs[:, 0] = self.start_id
         targets = np.full_like(inputs, IGNORED)
 
@@ -181,6 +184,13 @@ class Denoiser(Family):
             inputs[index, after_start] = np.where(is_masked, self.mask_id, ids)
             targets[index, after_start] = np.where(is_masked, ids, IGNORED)
         return Batch(torch.from_numpy(inputs), torch.from_numpy(targets))
+
+    def _padded_length(self, length: int) -> int:
+        """Padding changes no result, because it is neither a key, nor a target, nor part of the noise level."""
+        if dispatch.device_type(self.embedding.weight) == "cpu":
+            return length
+        rounded_up = math.ceil(length / GPU_LENGTH_MULTIPLE) * GPU_LENGTH_MULTIPLE
+        return max(length, min(rounded_up, self.seq_len))
 
     def updates(self, rows: Sequence[np.ndarray], random: np.random.Generator) -> list[Batch]:
         masks = [self._draw_training_mask(len(sequence), random) for sequence in rows]

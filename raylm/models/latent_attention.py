@@ -17,12 +17,12 @@ Shapes:
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raylm.models.layers import RMSNorm, append_to_cache, attend
 from raylm.models.structures import LayerCache
 from raylm.ops.rotary import apply_rotary, rotary_frequencies
+from raylm.ops.value_padding import pad_values
 from raylm.settings.families import MoESettings
 
 YARN_SCALE_COEFFICIENT = 0.1  # The YaRN paper scales queries and keys by 1 + 0.1·ln(factor).
@@ -68,6 +68,7 @@ class LatentAttention(nn.Module):
         self.value_size = settings.value_head_size
         qk_size = self.nope_size + self.rope_size
 
+        self.pads_values = True  # `MoE.trunk` sets this for the device, since compiled code cannot.
         self.scale = qk_size**-0.5
         if uses_yarn(settings, seq_len):
             self.scale *= (1 + YARN_SCALE_COEFFICIENT * settings.yarn_mscale * math.log(settings.yarn_factor)) ** 2
@@ -98,8 +99,8 @@ class LatentAttention(nn.Module):
         heads = q_nope.shape[2]
         q = torch.cat([q_nope, apply_rotary(q_rope, rotary)], dim=-1)
         k = torch.cat([k_nope, k_rope.expand(-1, -1, heads, -1)], dim=-1)
-        if q.shape[-1] > self.value_size:  # The fused attention kernels need one head size for q, k and v.
-            v = F.pad(v, (0, q.shape[-1] - self.value_size))
+        if self.pads_values:
+            v = pad_values(v, q.shape[-1])
 
         attended = attend(q, k, v, scale=self.scale)[..., : self.value_size]
         return self.out(attended.flatten(2))

@@ -15,7 +15,8 @@ Shapes, where tokens = batch × length and k = experts_per_token:
     chosen, weights   [tokens, k]
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,10 +29,11 @@ from raylm.models.latent_attention import LatentAttention, yarn_frequencies
 from raylm.models.latent_attention import uses_yarn as uses_yarn  # Users' stored families may import it from here.
 from raylm.models.layers import GatedMLP, RMSNorm, advance_cache
 from raylm.models.structures import Batch, Cache, Group, LayerCache, Outcome, State, Sums
-from raylm.ops import full_precision, upcast
+from raylm.ops import dispatch, full_precision, upcast
 from raylm.ops.cross_entropy import IGNORED, head_loss
-from raylm.ops.experts import mix_experts
+from raylm.ops.experts import masked_expert, mix_experts, mix_experts_grouped, mix_experts_plain, use_grouped_products
 from raylm.ops.rotary import rotary_table
+from raylm.ops.value_padding import should_pad_values
 from raylm.settings.families import MoESettings
 from raylm.settings.sampling import Sampling
 from raylm.vocabulary import Vocabulary
@@ -42,6 +44,13 @@ ROUTING_EPS = 1e-8  # Prevents a division by zero if all of a token's chosen sco
 # The embedding's initial standard deviation. Every other matrix divides it by the square root of its input width. That
 # is unusually small, and follows the implementation that this family reproduces.
 INIT_STD = 0.02
+
+# On a GPU without grouped products, running every expert on every token multiplies the routed experts' FLOPs and
+# activations by experts / k. Above this factor, the tokens are sorted, although each layer then stalls the host.
+MAX_MASKING_FACTOR = 4
+
+# A function that maps the tokens, `chosen` and `weights` to the weighted sum of one layer's routed experts.
+Mixer = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Routing(NamedTuple):
@@ -104,16 +113,56 @@ class Experts(nn.Module):
         shared_width = settings.shared_experts * settings.expert_width
         self.shared = GatedMLP(settings.width, shared_width) if shared_width else None
 
-    def forward(self, x: Tensor, only: int | None) -> tuple[Tensor, Routing]:
-        """If `only` is an expert's index, route as usual, but leave the other routed experts out of the sum."""
+    def forward(self, x: Tensor, only: int | Mixer | None) -> tuple[Tensor, Routing]:
+        """If `only` is an expert's index, route as usual, but leave the other routed experts out of the sum.
+
+        The result of `choose_mixer` may take the place of `only`.
+        """
         tokens = x.flatten(0, 1)
         routing = self.router(tokens)
-        experts = dict(enumerate(self.routed)) if only is None else {only: self.routed[only]}
+        mix = only if callable(only) else _SortedMixer(self.routed, only)
 
-        y = mix_experts(tokens, routing.chosen, routing.weights, experts).view_as(x)
+        y = mix(tokens, routing.chosen, routing.weights).view_as(x)
         if self.shared is not None:
             y = y + self.shared(x)
         return y, routing
+
+    def choose_mixer(self, x: Tensor, only: int | None) -> Mixer:
+        """Return the best way to run all routed experts, or only one, on this device and in this precision.
+
+        Call this outside compiled code, which can neither try a fast path nor pick an expert without recompiling.
+        """
+        settings = self.router.settings
+        if dispatch.device_type(x) == "cpu":
+            return _SortedMixer(self.routed, only)
+        if only is not None:
+            # The compiled block sees one trainable expert and a tensor, and those look the same in every turn.
+            index = torch.full((), only, device=x.device)
+            return partial(masked_expert, index=index, expert=self.routed[only])
+        if use_grouped_products(x, settings.experts, settings.expert_width):
+            return partial(_mix_grouped, routed=self.routed)
+        if settings.experts <= MAX_MASKING_FACTOR * settings.experts_per_token:
+            return partial(mix_experts_plain, experts=dict(enumerate(self.routed)))
+        return _SortedMixer(self.routed, only)
+
+
+class _SortedMixer:
+    """Runs each expert on its own tokens. The compiler does not look inside, so a rotation recompiles nothing."""
+
+    def __init__(self, routed: nn.ModuleList, only: int | None) -> None:
+        self.experts = dict(enumerate(routed)) if only is None else {only: routed[only]}
+
+    @torch.compiler.disable
+    def __call__(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        return mix_experts(tokens, chosen, weights, self.experts)
+
+
+def _mix_grouped(tokens: Tensor, chosen: Tensor, weights: Tensor, routed: Sequence[GatedMLP]) -> Tensor:
+    """Stack the experts' matrices for the grouped products. Compiled, this is one pass with their cast to bf16."""
+    gates_and_ups = [linear.weight for expert in routed for linear in (expert.gate, expert.up)]
+    gate_up = torch.cat(gates_and_ups).unflatten(0, (len(routed), -1))
+    down = torch.stack([expert.down.weight for expert in routed])
+    return mix_experts_grouped(tokens, chosen, weights, gate_up, down)
 
 
 class Block(nn.Module):
@@ -125,7 +174,7 @@ class Block(nn.Module):
         self.mlp = GatedMLP(settings.width, settings.mlp_width) if is_dense else Experts(settings)
 
     def forward(
-        self, x: Tensor, rotary: Tensor, layer_cache: LayerCache | None, only: int | None
+        self, x: Tensor, rotary: Tensor, layer_cache: LayerCache | None, only: int | Mixer | None
     ) -> tuple[Tensor, Routing | None]:
         """Return the new residual stream and the routing, which is None in a dense block.
 
@@ -172,11 +221,16 @@ class MoE(Family):
         x = self.embedding(ids)
         start = advance_cache(cache, length, self.context)
         rotary = rotary_table(self.frequencies, start, length, like=x)
+        qk_size = self.settings.plain_head_size + self.settings.rotary_head_size
+        pads_values = should_pad_values(x, qk_size, self.settings.value_head_size)
 
         routings = []
         for index, block in enumerate(self.blocks):
             layer_cache = cache.layers[index] if cache else None
-            x, routing = self.run(block, x, rotary, layer_cache, only)
+            block.attention.pads_values = pads_values
+            # A user's subclass of `Experts` may know nothing of mixers, so it gets the index.
+            mixer = block.mlp.choose_mixer(x, only) if type(block.mlp) is Experts else only
+            x, routing = self.run(block, x, rotary, layer_cache, mixer)
             if routing is not None:
                 routings.append(routing)
         return self.norm(x), routings
@@ -189,7 +243,7 @@ class MoE(Family):
         return self.head(features)
 
     def flops_per_token(self) -> float:
-        """Count only the experts that a token goes through, on average."""
+        """Count only the experts that a token needs, on average, even if a GPU runs more of them under a mask."""
         settings = self.settings
         expert_layers = len(self.expert_layers)
         experts_used: float = settings.experts_per_token
@@ -243,9 +297,12 @@ class MoE(Family):
         """Balance the load as DeepSeek-V3 does: raise the bias of underused experts, and lower that of the others."""
         if self.settings.router_bias != "select":
             return
-        for layer, loads in zip(self.expert_layers, sums["loads"], strict=True):
-            direction = (loads.mean() - loads).sign().to(layer.router.bias)
-            layer.router.bias += BIAS_STEP * direction
+        loads = sums["loads"]  # [expert layers, experts], on the CPU.
+        biases = [layer.router.bias for layer in self.expert_layers]
+        directions = (loads.mean(1, keepdim=True) - loads).sign()
+        # One copy serves all layers, and the host does not wait for the optimizer's kernels that are queued before it.
+        changes = BIAS_STEP * directions.to(biases[0], non_blocking=True)
+        torch._foreach_add_(biases, changes.unbind())
 
     def training_metrics(self, sums: Sums) -> dict[str, float]:
         loads = sums["loads"]  # [expert layers, experts]

@@ -31,6 +31,8 @@ ANY = ("cpu", "cuda")
 # The device types on which the test suite runs every fast path. On "meta", nothing is computed.
 TESTED_DEVICES = ("cpu", "meta")
 
+SIMULATED_GPU_GENERATION = 9  # A simulation takes the paths of an H100.
+
 
 class FastPath(NamedTuple):
     devices: tuple[str, ...]  # The device types on which it is used.
@@ -41,6 +43,7 @@ class FastPath(NamedTuple):
 
 FAST_PATHS = {
     "compile": FastPath(ANY, "raylm.ops.compiling:trial"),
+    "grouped_experts": FastPath(CUDA, "raylm.ops.experts:grouped_trial", half_precision_only=True),
     "head_loss": FastPath(ANY, "raylm.ops.cross_entropy:trial"),
     "mix_experts": FastPath(ANY, "raylm.ops.experts:trial"),
     "orthogonalize": FastPath(ANY, "raylm.ops.orthogonalize:trial"),
@@ -52,6 +55,7 @@ FAST_PATHS = {
     ),
     "spiking": FastPath(ANY, "raylm.ops.spiking:trial"),
     "squared_relu": FastPath(ANY, "raylm.ops.squared_relu:trial"),
+    "unpadded_values": FastPath(CUDA, "raylm.ops.value_padding:trial"),
     "wkv": FastPath(ANY, "raylm.ops.wkv:trial"),
 }
 
@@ -100,6 +104,19 @@ def device_type(where: Tensor | torch.device) -> str:
 def can_read_values(tensor: Tensor) -> bool:
     """Say whether control flow and shapes may depend on this tensor's values. A GPU would stall the host for them."""
     return tensor.is_cpu and _state.simulated_device is None
+
+
+def is_simulating() -> bool:
+    return _state.simulated_device is not None
+
+
+def gpu_generation(tensor: Tensor) -> int | None:
+    """Return the major compute capability of the NVIDIA GPU that holds this tensor, or None on any other device."""
+    if _state.simulated_device == "cuda":
+        return SIMULATED_GPU_GENERATION
+    if not tensor.is_cuda or torch.version.hip:
+        return None
+    return torch.cuda.get_device_capability(tensor.device)[0]
 
 
 def why_unavailable(name: str, device_type: str, dtype: torch.dtype) -> str | None:
