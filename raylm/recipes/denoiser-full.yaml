@@ -1,4 +1,5 @@
 # The defaults of OthmaneW37/DiffuThink: 13M parameters, on TinyStories.
+# It is set up for one RTX 4090, on which the whole batch is one micro-batch.
 model: {family: denoiser}
 data:
   tokenizer: bpe
@@ -11,7 +12,7 @@ data:
 train:
   steps: 6000
   batch_size: 32
-  micro_batch_size: 16
+  compile: auto
   seed: 42
   log_every: 25
   eval_every: 500

@@ -1,4 +1,5 @@
 # The preset of ikaganacar1/ismAIl's published run: 128M parameters, on Turkish CulturaX.
+# It keeps that run's fp32 and its small micro-batches, which leave a large GPU idle. See moe-128m-h100.
 model:
   family: moe
   width: 512
