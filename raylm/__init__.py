@@ -8,9 +8,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raylm.api import evaluate, export, load, plan, prepare, pretrain, report, stop, sweep
+    from raylm.api import check, evaluate, export, load, plan, prepare, pretrain, report, stop, sweep
     from raylm.artifacts.run import Run
     from raylm.data.dataset import Dataset
+    from raylm.drivers.check.findings import Check
     from raylm.drivers.planning import Plan
     from raylm.errors import Diverged, RaylmError, Stopped, StorageError, UserError
     from raylm.models.family import Batch, Cache, Family, Group, Outcome
@@ -21,21 +22,22 @@ if TYPE_CHECKING:
 
 # Each public name is imported from its module on first use, so that `import raylm` does not wait for torch.
 _NAMES_BY_MODULE = {
-    "raylm.api": ["evaluate", "export", "load", "plan", "prepare", "pretrain", "report", "stop", "sweep"],
+    "raylm.api": ["check", "evaluate", "export", "load", "plan", "prepare", "pretrain", "report", "stop", "sweep"],
     "raylm.settings.config": ["Config"],
     "raylm.data.dataset": ["Dataset"],
     "raylm.errors": ["Diverged", "RaylmError", "Stopped", "StorageError", "UserError"],
     "raylm.models.family": ["Batch", "Cache", "Family", "Group", "Outcome"],
     "raylm.settings.sampling": ["Sampling"],
+    "raylm.drivers.check.findings": ["Check"],
     "raylm.drivers.planning": ["Plan"],
     "raylm.results.model": ["Model"],
     "raylm.artifacts.run": ["Run"],
     "raylm.vocabulary": ["Vocabulary"],
 }
 __all__ = [
-    "Batch", "Cache", "Config", "Dataset", "Diverged", "Family", "Group", "Model", "Outcome", "Plan", "RaylmError",
-    "Run", "Sampling", "Stopped", "StorageError", "UserError", "Vocabulary",
-    "evaluate", "export", "load", "plan", "prepare", "pretrain", "report", "stop", "sweep",
+    "Batch", "Cache", "Check", "Config", "Dataset", "Diverged", "Family", "Group", "Model", "Outcome", "Plan",
+    "RaylmError", "Run", "Sampling", "Stopped", "StorageError", "UserError", "Vocabulary",
+    "check", "evaluate", "export", "load", "plan", "prepare", "pretrain", "report", "stop", "sweep",
 ]  # fmt: skip
 
 

@@ -24,12 +24,14 @@ if TYPE_CHECKING:
 
     from raylm.artifacts.run import Run
     from raylm.data.dataset import Dataset
+    from raylm.drivers.check.findings import Check
     from raylm.drivers.planning import Plan
     from raylm.results.model import Model
 
 Path = str | os.PathLike[str]
 
 _REPORT_MARKER = "· raylm</title>".encode()  # Every report contains this, so it tells a report from other files.
+_CHECKED_WITHOUT_RECIPE = ("cluster.", "run.dir", "data.cache_dir", "train.precision", "train.compile")
 
 
 def prepare(recipe: Recipe = DEFAULT, *overrides: Override) -> Dataset:
@@ -76,6 +78,30 @@ def plan(recipe: Recipe = DEFAULT, *overrides: Override) -> Plan:
     from raylm.drivers import planning
 
     return planning.plan(config)
+
+
+def check(*arguments: Recipe | Override) -> Check:
+    """Check that the device, the storage, the fast paths and the collectives work, and measure each recipe named.
+
+    A check that fails raises nothing. Look at the result's `ok` and `failures`.
+
+        raylm.check("gpt-124m", "moe-128m-h100", "cluster.workers=8").ok
+
+    Args:
+        arguments: Any number of recipes, and overrides, which apply to each of them.
+    """
+    overrides: list[Any] = [argument for argument in arguments if recipes.is_override(argument)]
+    named: list[Any] = [argument for argument in arguments if not recipes.is_override(argument)]
+    if not named and any(not key.startswith(_CHECKED_WITHOUT_RECIPE) for key in recipes.parse(overrides)):
+        named = [DEFAULT]  # Any other setting has an effect only on a recipe that is measured.
+
+    configs = [(recipes.name_of(recipe), recipes.load(recipe, *overrides)) for recipe in named]
+    config = configs[0][1] if configs else recipes.load(DEFAULT, *overrides)
+    if any(other.cluster != config.cluster for _, other in configs):
+        raise UserError("These recipes have different cluster settings. Check them one at a time.")
+    from raylm.drivers.check import driver
+
+    return driver.check(config, configs)
 
 
 def sweep(space: Path | Mapping[str, Any], *overrides: Override) -> pd.DataFrame:

@@ -6,8 +6,6 @@ any other failure. A command's docstring is its text in `--help`.
 
 import io
 import json
-import os
-import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -22,7 +20,7 @@ from raylm.errors import RaylmError, Stopped
 from raylm.settings import recipe
 from raylm.settings.section import flatten
 from raylm.storage import Place
-from raylm.terminal import cell, facts, printable, result_console, say, show, table
+from raylm.terminal import cell, facts, plural, printable, result_console, say, show, table
 
 app = typer.Typer(
     help="Pretrain language models on Ray. Run `raylm pretrain` for a first model, or `raylm recipes` to see more.",
@@ -53,9 +51,7 @@ def _recipe_first(words: list[str] | None) -> list[str]:
     """Return the words with the default recipe in front, unless they already start with a recipe."""
     if not words:
         return [recipe.DEFAULT]
-    # A recipe file may have a name that looks like a setting, such as lr=0.1.yaml.
-    starts_with_setting = re.match(r"[\w.]+=", words[0]) and not os.path.isfile(words[0])
-    return [recipe.DEFAULT, *words] if starts_with_setting else words
+    return [recipe.DEFAULT, *words] if recipe.is_override(words[0]) else words
 
 
 def _print_json(value: Any) -> None:
@@ -117,6 +113,32 @@ def plan(settings: Settings = None, as_json: AsJSON = False) -> None:
     header = list(groups[0])
     rows = [list(group.values()) for group in groups]
     show(table(header, rows))
+
+
+@app.command()
+def check(
+    words: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[RECIPE]... [key=value]...", help="Recipes to measure, and settings such as cluster.workers=8."
+        ),
+    ] = None,
+    as_json: AsJSON = False,
+) -> None:
+    """Check that this device, cluster and storage can train.
+
+    This compares each fast path with its plain twin, and measures each recipe's speed and memory on random ids. The
+    exit status is 0 only if no check fails.
+    """
+    result = api.check(*(words or []))
+    if as_json:
+        _print_json(result.summary())
+    else:
+        show(table(*result.table()))
+    if not result.ok:
+        names = dict.fromkeys(finding.name for finding in result.failures)
+        raise RaylmError(f"{plural(len(result.failures), 'check')} failed: {', '.join(names)}.")
+    say("No check failed.")
 
 
 @app.command()

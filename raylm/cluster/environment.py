@@ -13,6 +13,11 @@ EVERY_CLUSTER = {
     # Ray Train would replace `print` in the workers, and each printed line would be logged twice.
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
 }
+# These keep the workers' all-reduces on loopback.
+LOOPBACK_COLLECTIVES = {
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
 PRIVATE_CLUSTER = {
     # Despite its name, this keeps Ray on loopback on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -21,9 +26,7 @@ PRIVATE_CLUSTER = {
     "RAY_worker_niceness": "0",
     # The only node cannot be preempted, and Ray Train's watcher would cost one more process at each start.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    # These keep the workers' all-reduces on loopback.
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
+    **LOOPBACK_COLLECTIVES,
 }
 
 

@@ -7,6 +7,9 @@ to stop. This module imports little, so that the actor starts quickly.
 import asyncio
 from typing import Any, NamedTuple
 
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
 
 class WorkerArrived(NamedTuple):
     """A worker has started."""
@@ -52,3 +55,9 @@ class Mailbox:
 
     async def wait_for_stop(self) -> None:
         await self.should_stop.wait()
+
+
+def start_mailbox() -> Any:
+    """Start a mailbox on the driver's node, where it outlives the loss of any worker's node."""
+    this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=this_node).remote()

@@ -45,6 +45,10 @@ class WorkerResources:
     def on_gpus(self) -> bool:
         return "GPU" in self.per_worker
 
+    @property
+    def device_type(self) -> str:
+        return "cuda" if self.on_gpus else "cpu"
+
     @classmethod
     def for_connected_cluster(cls, settings: ClusterSettings, *, is_private: bool) -> WorkerResources:
         present = [NodeType(node["Resources"], max_count=1) for node in ray.nodes() if node["Alive"]]

@@ -21,15 +21,17 @@ from typing import TYPE_CHECKING, Any, Self
 from raylm.artifacts.job import Job
 from raylm.cluster import environment
 from raylm.errors import RaylmError, UserError
-from raylm.settings.config import ClusterSettings
+from raylm.settings.config import ClusterSettings, seconds_in
 from raylm.storage import Place
 from raylm.terminal import say
 from raylm.training.events import Hooks, Listener
 
 if TYPE_CHECKING:
     from raylm.cluster.resources import WorkerResources
+    from raylm.training.distributed import ProcessGroup
 
 LOG_FILE = "ray.log"
+NVIDIA_DEVICE_FILE = "/dev/nvidiactl"  # NVIDIA's driver for Linux creates this.
 
 
 class Cluster:
@@ -82,6 +84,26 @@ class Cluster:
         from raylm.cluster.mapping import call_on_each_worker
 
         return call_on_each_worker(function, resources)
+
+    def on_each_kind_of_node(self, function: Callable[[str | None, int | None], Any]) -> dict[str, Any]:
+        """See `raylm.cluster.probing`. Without Ray, the only node is this one, and its kind is ""."""
+        if not self.uses_ray:
+            return {"": function(_expected_local_device(self.settings), self.settings.threads)}
+        resources = self.worker_resources
+        from raylm.cluster import probing
+
+        return probing.on_each_kind_of_node(function, resources)
+
+    def on_process_group(self, function: Callable[[int | None, ProcessGroup], Any], folder: Place) -> Any:
+        """See `raylm.cluster.probing`. Without Ray, this process forms a group of one."""
+        timeout = seconds_in(self.settings.timeout)
+        if not self.uses_ray:
+            with _group_of_one(self.settings, timeout) as process_group:
+                return function(self.settings.threads, process_group)
+        resources = self.worker_resources
+        from raylm.cluster import probing
+
+        return probing.on_process_group(function, resources, folder, timeout)
 
     def train(self, job: Job, on_event: Listener, stop: threading.Event) -> bool:
         """Train until the run ends or `stop` is set, and return whether it reached its end."""
@@ -178,6 +200,40 @@ def train_here(job: Job, on_event: Listener, stop: threading.Event) -> bool:
 
     device = hardware.local_device(job.config.cluster.device)
     return loop.train(job, ProcessGroup(device), Hooks(on_event, stop.is_set))
+
+
+def _expected_local_device(settings: ClusterSettings) -> str:
+    """Return the type of device that the user means: "cuda" if the machine has a GPU, even if torch cannot use it."""
+    from raylm.training.hardware import local_device
+
+    if settings.device != "auto":
+        return settings.device
+    has_visible_gpu = os.path.exists(NVIDIA_DEVICE_FILE) and "CUDA_VISIBLE_DEVICES" not in os.environ
+    return "cuda" if has_visible_gpu else local_device("auto").type
+
+
+@contextmanager
+def _group_of_one(settings: ClusterSettings, timeout: float) -> Iterator[ProcessGroup]:
+    import torch.distributed as dist
+
+    from raylm.training.distributed import ProcessGroup
+    from raylm.training.hardware import local_device
+
+    if dist.is_initialized():
+        raise UserError("This process is in a torch process group already. Run the check in a process of its own.")
+    process_group = ProcessGroup(local_device(settings.device))
+    with (
+        tempfile.TemporaryDirectory(prefix="raylm-") as folder,
+        environment.defaulting(environment.LOOPBACK_COLLECTIVES),
+    ):
+        try:
+            process_group.connect(f"{folder}/rendezvous", timeout)
+        except RuntimeError as error:
+            raise RaylmError(f"torch cannot form a process group: {error}") from None
+        try:
+            yield process_group
+        finally:
+            dist.destroy_process_group()
 
 
 def _is_ray_running() -> bool:

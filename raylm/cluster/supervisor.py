@@ -9,19 +9,21 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import ray
 import ray.train
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raylm.artifacts.job import Job
 from raylm.cluster import internals
-from raylm.cluster.mailbox import LoopEnded, Mailbox, WorkerArrived, WorkerFailed
+from raylm.cluster.mailbox import LoopEnded, WorkerArrived, WorkerFailed, start_mailbox
 from raylm.cluster.resources import Reservations, WorkerResources
 from raylm.cluster.trainer import build_trainer
+from raylm.cluster.worker import run_worker
 from raylm.errors import RaylmError
+from raylm.settings.config import seconds_in
 from raylm.terminal import plural
 from raylm.training.events import Listener, Notice, Saved, Started, WorkersPlaced
 
@@ -100,19 +102,13 @@ class _Attempt:
 
     def run(self) -> AttemptResult:
         with self.cleanup:
-            mailbox = self._start_mailbox()
+            mailbox = start_mailbox()
+            self.cleanup.callback(ray.kill, mailbox)
             fit = self._fit_in_background(mailbox)
             fit.add_done_callback(lambda _: mailbox.post.remote(_FIT_ENDED))
             self._watch(mailbox)
-            self.result.cause = _describe_cause(fit.exception())
+            self.result.cause = describe_cause(fit.exception())
         return self.result
-
-    def _start_mailbox(self) -> Any:
-        """Start the mailbox on the driver's node, where it outlives the loss of any worker's node."""
-        this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        mailbox: Any = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=this_node).remote()
-        self.cleanup.callback(ray.kill, mailbox)
-        return mailbox
 
     def _fit_in_background(self, mailbox: Any) -> Future[Any]:
         """Call `trainer.fit` in a daemon thread.
@@ -121,7 +117,14 @@ class _Attempt:
         daemon so that a second Ctrl-C can end the process.
         """
         folder = self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="raylm-"))
-        trainer = build_trainer(self.job, self.resources, workers=self.workers, mailbox=mailbox, local_folder=folder)
+        trainer = build_trainer(
+            partial(run_worker, _with_threads(self.job, self.resources.threads), mailbox),
+            self.resources,
+            workers=self.workers,
+            run_folder=self.job.run.place,
+            local_folder=folder,
+            timeout=seconds_in(self.job.config.cluster.timeout),
+        )
         future: Future[Any] = Future()
 
         def fit() -> None:
@@ -203,7 +206,7 @@ class _Attempt:
         return False
 
 
-def _describe_cause(error: BaseException | None) -> str:
+def describe_cause(error: BaseException | None) -> str:
     """Put the error that `trainer.fit` raised into one line."""
     failures = list(error.worker_failures.values()) if isinstance(error, ray.train.WorkerGroupError) else []
     a_worker_died = any("died" in str(failure) or "health check" in str(failure) for failure in failures)
@@ -213,3 +216,8 @@ def _describe_cause(error: BaseException | None) -> str:
     first_error = failures[0] if failures else error
     one_line = " ".join(str(first_error).split())
     return one_line[-CAUSE_CHARACTERS:]
+
+
+def _with_threads(job: Job, threads: int) -> Job:
+    cluster_settings = job.config.cluster.model_copy(update={"threads": threads})
+    return replace(job, config=job.config.model_copy(update={"cluster": cluster_settings}))

@@ -1,10 +1,10 @@
-"""Configures Ray Train for one group of workers, each of which runs `worker.run_worker`.
+"""Configures Ray Train for one group of workers. In a run, each of them calls `worker.run_worker`.
 
 Ray Train places the workers and watches their health. raylm itself writes the checkpoints and decides on restarts.
 """
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,11 +12,9 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from raylm.artifacts.job import Job
 from raylm.cluster import internals
 from raylm.cluster.resources import WorkerResources
-from raylm.cluster.worker import run_worker
-from raylm.settings.config import seconds_in
+from raylm.storage import Place
 
 
 class _BareBackend(Backend):
@@ -32,12 +30,23 @@ class _BareBackendConfig(BackendConfig):
 
 
 def build_trainer(
-    job: Job, resources: WorkerResources, *, workers: int, mailbox: Any, local_folder: str
+    work: Callable[[str | None], None],
+    resources: WorkerResources,
+    *,
+    workers: int,
+    run_folder: Place,
+    local_folder: str,
+    timeout: float,
 ) -> DataParallelTrainer:
-    """Return a trainer that is ready to `fit`. `local_folder` is an empty folder that lasts as long as the workers."""
-    run_folder = job.run.place
+    """Return a trainer that is ready to `fit`.
+
+    Args:
+        work: What each worker runs. It is given the file to pass to `worker.connect_ranks`.
+        run_folder: A folder that all nodes share, in which Ray Train keeps its own records.
+        local_folder: An empty folder that lasts as long as the workers.
+        timeout: How many seconds a collective may take.
+    """
     internals.forget_reported_checkpoints(run_folder)
-    job = _with_threads(job, resources.threads)
 
     # Ray would retry bugs too, and would never forget a failure. The supervisor decides on restarts instead.
     no_retries: dict[str, Any] = {"max_failures": 0, "controller_failure_limit": 0, "max_preemption_failures": 0}
@@ -60,18 +69,12 @@ def build_trainer(
         from ray.train.torch import TorchConfig, TorchTrainer  # This imports torch.
 
         rendezvous_file = None  # TorchTrainer forms the process group.
-        torch_config = TorchConfig(timeout_s=math.ceil(seconds_in(job.config.cluster.timeout)))
-        return TorchTrainer(partial(run_worker, job, mailbox, rendezvous_file), torch_config=torch_config, **options)
+        torch_config = TorchConfig(timeout_s=math.ceil(timeout))
+        return TorchTrainer(partial(work, rendezvous_file), torch_config=torch_config, **options)
 
     # TorchTrainer forms the process group through torch's rendezvous server, which listens on every address. A private
     # cluster must stay on loopback, so its workers meet in a file. The driver and the controller then need no torch.
     rendezvous_file = f"{local_folder}/rendezvous"
-    work = partial(run_worker, job, mailbox, rendezvous_file)
-    trainer = DataParallelTrainer(work, backend_config=_BareBackendConfig(), **options)
+    trainer = DataParallelTrainer(partial(work, rendezvous_file), backend_config=_BareBackendConfig(), **options)
     internals.drop_placement_group_cleaner(trainer)
     return trainer
-
-
-def _with_threads(job: Job, threads: int) -> Job:
-    cluster_settings = job.config.cluster.model_copy(update={"threads": threads})
-    return replace(job, config=job.config.model_copy(update={"cluster": cluster_settings}))

@@ -10,7 +10,6 @@ import re
 import time
 import traceback
 from contextlib import suppress
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,15 +36,10 @@ _TRANSIENT_ERROR = re.compile(
 
 
 def run_worker(job: Job, mailbox: Any, rendezvous_file: str | None) -> None:
-    """Train as one rank. Without a `rendezvous_file`, Ray Train must have formed the process group already."""
-    from ray.train.torch import get_device
-
+    """Train as one rank."""
     from raylm.training import loop
-    from raylm.training.distributed import ProcessGroup
 
-    train_context = ray.train.get_context()
-    process_group = ProcessGroup(get_device(), train_context.get_world_rank(), train_context.get_world_size())
-
+    process_group = own_place()
     runtime_context = ray.get_runtime_context()
     mailbox.post.remote(WorkerArrived(runtime_context.get_node_id(), runtime_context.get_placement_group_id() or ""))
     # The loop asks after every step whether to stop. Looking at this future costs no call to the mailbox.
@@ -53,9 +47,7 @@ def run_worker(job: Job, mailbox: Any, rendezvous_file: str | None) -> None:
     hooks = Hooks(_EventSender(mailbox), stop_request.done, _report_checkpoint)
 
     try:
-        if rendezvous_file:
-            _init_process_group(process_group, rendezvous_file, seconds_in(job.config.cluster.timeout))
-        _keep_gloo_from_preempting()
+        connect_ranks(process_group, rendezvous_file, seconds_in(job.config.cluster.timeout))
         finished = loop.train(job, process_group, hooks)
     except Exception as error:
         fatal_error = _as_fatal_error(error, process_group.rank)
@@ -83,22 +75,21 @@ class _EventSender:
         self.mailbox.post.remote(event)
 
 
-def _init_process_group(process_group: ProcessGroup, rendezvous_file: str, timeout_seconds: float) -> None:
-    """Do what TorchTrainer would: make this worker's GPU the current one, and connect to the other ranks."""
-    import torch
-    import torch.distributed as dist
+def own_place() -> ProcessGroup:
+    """Return the device and the rank that Ray Train has given this worker."""
+    from ray.train.torch import get_device
 
-    on_gpu = process_group.device.type == "cuda"
-    if on_gpu:
-        torch.cuda.set_device(process_group.device)
-    if process_group.world_size > 1:
-        dist.init_process_group(
-            backend="nccl" if on_gpu else "gloo",
-            init_method=f"file://{rendezvous_file}",
-            rank=process_group.rank,
-            world_size=process_group.world_size,
-            timeout=timedelta(seconds=timeout_seconds),
-        )
+    from raylm.training.distributed import ProcessGroup
+
+    context = ray.train.get_context()
+    return ProcessGroup(get_device(), context.get_world_rank(), context.get_world_size())
+
+
+def connect_ranks(process_group: ProcessGroup, rendezvous_file: str | None, timeout: float) -> None:
+    """Connect to the other ranks. Without a `rendezvous_file`, Ray Train must have done so already."""
+    if rendezvous_file:
+        process_group.connect(rendezvous_file, timeout)
+    _keep_gloo_from_preempting()
 
 
 def _keep_gloo_from_preempting() -> None:

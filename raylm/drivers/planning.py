@@ -66,7 +66,7 @@ def plan(config: Config) -> Plan:
     builder = JobBuilder.of(config)
     config = builder.config
     dataset = prepare.find_prepared(config.data, builder.tokenizer) if config.data.sources() else None
-    vocabulary = dataset.vocabulary if dataset else _expected_vocabulary(builder)
+    vocabulary = dataset.vocabulary if dataset else expected_vocabulary(builder)
     model = builder.blueprint(vocabulary).build(device="meta")
 
     steps, epochs, tokens_per_sequence = _run_length(config, dataset)
@@ -123,7 +123,7 @@ def _memory_bytes(groups: list[dict[str, Any]], precision: str) -> int:
     return 2 * total if precision == "fp64" else total
 
 
-def _expected_vocabulary(builder: JobBuilder) -> Vocabulary:
+def expected_vocabulary(builder: JobBuilder) -> Vocabulary:
     """The vocabulary that preparing the data would give, or a guess if the tokenizer has yet to be trained."""
     if builder.origin:
         return builder.origin.blueprint.vocabulary

@@ -7,6 +7,7 @@ dicts with dotted keys, such as {"train.steps": 100}.
 import glob
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
@@ -39,6 +40,13 @@ def load(recipe: Recipe = DEFAULT, *overrides: Override) -> Config:
     values = merged(recipe, parse(overrides))
     config = Config.checked(nest(values))
     return with_absolute_paths(config)
+
+
+def is_override(argument: Recipe | Override) -> bool:
+    """Tell an override from a recipe. A recipe file may have a name that looks like a setting, such as lr=0.1.yaml."""
+    if isinstance(argument, str):
+        return bool(re.match(r"[\w.]+=", argument)) and not os.path.isfile(argument)
+    return isinstance(argument, Mapping)
 
 
 def name_of(recipe: Recipe) -> str:

@@ -5,6 +5,7 @@ With a world size of 1 every collective is a no-op, so `torch.distributed` need 
 
 import math
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -26,6 +27,19 @@ class ProcessGroup:
     @property
     def is_rank_zero(self) -> bool:
         return self.rank == 0
+
+    def connect(self, rendezvous_file: str, timeout: float) -> None:
+        """Form torch's default process group with the other ranks, which are on this machine and name the same file."""
+        on_gpu = self.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(self.device)
+        dist.init_process_group(
+            backend="nccl" if on_gpu else "gloo",
+            init_method=f"file://{rendezvous_file}",
+            rank=self.rank,
+            world_size=self.world_size,
+            timeout=timedelta(seconds=timeout),
+        )
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum a tensor over all ranks, in place."""

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from raylm.errors import UserError
+from raylm.settings.config import Config
+from raylm.training.distributed import ProcessGroup
 
 DTYPES = {"fp32": torch.float32, "fp64": torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16}
 MIXED_PRECISIONS = ("bf16", "fp16")
@@ -127,3 +129,24 @@ def _measure_peak_flops(device: torch.device, precision: str, threads: int) -> f
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+@contextmanager
+def explaining_out_of_memory(config: Config, process_group: ProcessGroup) -> Iterator[None]:
+    """A block in which running out of memory becomes a `UserError` that names the settings to change."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise _out_of_memory_error(config, process_group) from error
+        raise
+
+
+def _out_of_memory_error(config: Config, process_group: ProcessGroup) -> UserError:
+    micro_batch_size = process_group.micro_batch_size(config.train.batch_size, config.train.micro_batch_size)
+    if micro_batch_size > 1:
+        remedy = f"Lower train.micro_batch_size from {micro_batch_size}, which keeps the batch size and the run"
+    else:
+        remedy = "Lower data.seq_len or the size of the model"
+    device = device_name(process_group.device)
+    return UserError(f"The {device} ran out of memory. {remedy}; or set train.recompute=true.")

@@ -13,7 +13,7 @@ from raylm.artifacts.job import Job
 from raylm.data.loader import BatchLoader
 from raylm.errors import Diverged, UserError
 from raylm.ops import dispatch
-from raylm.settings.config import Config, seconds_in
+from raylm.settings.config import seconds_in
 from raylm.storage import Place
 from raylm.training import evaluation, hardware, schedule
 from raylm.training.checkpointer import Checkpointer, find_newest
@@ -28,18 +28,16 @@ from raylm.training.weights import load_into
 
 def train(job: Job, process_group: ProcessGroup, hooks: Hooks) -> bool:
     """Train from the run's newest checkpoint. Return True at the run's end, and False if asked to stop before it."""
-    try:
-        with hardware.torch_settings(process_group.device, job.config.cluster.threads):
-            job.dataset.fetch()
-            logger = RunLogger(job.run, process_group, hooks.on_event)
-            with dispatch.watching(notify=logger.warn):
-                loop = TrainingLoop(job, process_group, hooks, logger)
-                with closing(loop.checkpointer):
-                    return loop.run()
-    except (RuntimeError, MemoryError) as error:
-        if hardware.is_out_of_memory(error):
-            raise _out_of_memory_error(job.config, process_group) from error
-        raise
+    logger = RunLogger(job.run, process_group, hooks.on_event)
+    with (
+        hardware.explaining_out_of_memory(job.config, process_group),
+        hardware.torch_settings(process_group.device, job.config.cluster.threads),
+        dispatch.watching(notify=logger.warn),
+    ):
+        job.dataset.fetch()
+        loop = TrainingLoop(job, process_group, hooks, logger)
+        with closing(loop.checkpointer):
+            return loop.run()
 
 
 class TrainingLoop:
@@ -225,13 +223,3 @@ class TrainingLoop:
 
 def _with_val_prefix(scores: dict[str, float]) -> dict[str, Any]:
     return {f"val/{key}": value for key, value in scores.items()}
-
-
-def _out_of_memory_error(config: Config, process_group: ProcessGroup) -> UserError:
-    micro_batch_size = process_group.micro_batch_size(config.train.batch_size, config.train.micro_batch_size)
-    if micro_batch_size > 1:
-        remedy = f"Lower train.micro_batch_size from {micro_batch_size}, which keeps the batch size and the run"
-    else:
-        remedy = "Lower data.seq_len or the size of the model"
-    device = hardware.device_name(process_group.device)
-    return UserError(f"The {device} ran out of memory. {remedy}; or set train.recompute=true.")
