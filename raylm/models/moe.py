@@ -17,7 +17,7 @@ Shapes, where tokens = batch × length and k = experts_per_token:
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -140,7 +140,7 @@ class Experts(nn.Module):
             index = torch.full((), only, device=x.device)
             return partial(masked_expert, index=index, expert=self.routed[only])
         if use_grouped_products(x, settings.experts, settings.expert_width):
-            return partial(_mix_grouped, routed=self.routed)
+            return partial(_mix_grouped, routed=cast(list[GatedMLP], list(self.routed)))
         if settings.experts <= MAX_MASKING_FACTOR * settings.experts_per_token:
             return partial(mix_experts_plain, experts=dict(enumerate(self.routed)))
         return _SortedMixer(self.routed, only)
@@ -157,7 +157,7 @@ class _SortedMixer:
         return mix_experts(tokens, chosen, weights, self.experts)
 
 
-def _mix_grouped(tokens: Tensor, chosen: Tensor, weights: Tensor, routed: Sequence[GatedMLP]) -> Tensor:
+def _mix_grouped(tokens: Tensor, chosen: Tensor, weights: Tensor, routed: list[GatedMLP]) -> Tensor:
     """Stack the experts' matrices for the grouped products. Compiled, this is one pass with their cast to bf16."""
     gates_and_ups = [linear.weight for expert in routed for linear in (expert.gate, expert.up)]
     gate_up = torch.cat(gates_and_ups).unflatten(0, (len(routed), -1))
@@ -227,7 +227,7 @@ class MoE(Family):
         routings = []
         for index, block in enumerate(self.blocks):
             layer_cache = cache.layers[index] if cache else None
-            block.attention.pads_values = pads_values
+            cast(Block, block).attention.pads_values = pads_values
             # A user's subclass of `Experts` may know nothing of mixers, so it gets the index.
             mixer = block.mlp.choose_mixer(x, only) if type(block.mlp) is Experts else only
             x, routing = self.run(block, x, rotary, layer_cache, mixer)
