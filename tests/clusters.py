@@ -51,15 +51,15 @@ class Gated(GPT):
         return False
 """
 
-# Starts a further node of one CPU in the way that Ray's own tests do. `ray start` cannot join a head on loopback.
+# Starts a further node in the way that Ray's own tests do. `ray start` cannot join a head on loopback.
 NODE_SCRIPT = """
 import sys, time
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 ports = dict.fromkeys(["min_worker_port", "max_worker_port", "dashboard_agent_listen_port"], 0)
-params = RayParams(gcs_address=sys.argv[1], num_cpus=1, object_store_memory=10**8, include_log_monitor=False, **ports)
-node = Node(params, head=False)
+options = {"num_cpus": int(sys.argv[2]), "object_store_memory": 10**8, "include_log_monitor": False}
+node = Node(RayParams(gcs_address=sys.argv[1], **options, **ports), head=False)
 print("Ray runtime started as", node.node_id)
 time.sleep(3600)
 """
@@ -209,8 +209,8 @@ class LocalCluster:
             raise
         return node
 
-    def add_node(self):
-        return self._start_node(sys.executable, "-c", NODE_SCRIPT, self.address, RAY_AUTH_MODE="token")
+    def add_node(self, cpus=1):
+        return self._start_node(sys.executable, "-c", NODE_SCRIPT, self.address, str(cpus), RAY_AUTH_MODE="token")
 
     def submit(self, *words, working_dir=None):
         """Start `ray job submit`, which uploads `working_dir` if one is given."""

@@ -124,6 +124,7 @@ _groups = []
 
 def work(job, rank=0, size=1, rendezvous=None, stop_at=None):
     """Run one rank of a job. Return a hash of its weights and state, and the events that it emitted."""
+    import torch
     import torch.distributed as dist
 
     from raylm.training import hardware, loop, step
@@ -140,11 +141,12 @@ def work(job, rank=0, size=1, rendezvous=None, stop_at=None):
         done = [event.step for event in events if isinstance(event, Started | Stepped)]
         return stop_at is not None and bool(done) and done[-1] + 1 >= stop_at
 
+    device = hardware.local_device(job.config.cluster.device)
+    process_group = ProcessGroup(torch.device("cuda", rank) if device.type == "cuda" else device, rank, size)
     if size > 1:
-        dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=size)
+        process_group.connect(str(rendezvous), timeout=300)
     try:
         with patch.object(step.TrainStep, "__init__", remember):
-            process_group = ProcessGroup(hardware.local_device(job.config.cluster.device), rank, size)
             loop.train(job, process_group, Hooks(events.append, should_stop))
     finally:
         if size > 1:

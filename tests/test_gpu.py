@@ -1,12 +1,22 @@
 """Each family on a GPU against its result on the CPU. The fast paths are compared in test_ops.py."""
 
 import pytest
+import torch
 
 import raylm
+from raylm.training.events import Notice
 from tests.support import FAMILIES, assert_same_weights, column
 
 pytestmark = pytest.mark.gpu
 CUDA = {"cluster.device": "cuda"}
+# Kernels are chosen by the size of a head, so these are the sizes of the GPU recipes.
+REAL_HEADS = {
+    "gpt": {"model.width": 256, "model.heads": 2, "model.kv_heads": 1},
+    "moe": {"model.plain_head_size": 128, "model.rotary_head_size": 64, "model.value_head_size": 128},
+    "denoiser": {"model.width": 80, "model.heads": 2},
+    "rwkv7": {"model.width": 128, "model.head_size": 64},
+    "srcn": {},
+}
 
 
 def without_dropout(family):
@@ -37,7 +47,25 @@ def test_a_resumed_run_on_a_gpu_equals_one_on_the_cpu(workshop, family):
     ids=str,
 )
 def test_the_tuned_paths_stay_near_the_cpus_losses(workshop, family, tuning):
-    changes = without_dropout(family) | {"optim.name": tuning.get("optim.name", "adamw")}
-    run, on_cpu = workshop.train(family, changes | tuning | CUDA), workshop.train(family, changes)
+    if tuning.get("optim.name") == "adamw8bit":
+        pytest.importorskip("bitsandbytes")
+    changes = without_dropout(family) | REAL_HEADS[family] | {"optim.name": tuning.get("optim.name", "adamw")}
+    run = workshop.train(family, changes | tuning | CUDA)
+    assert not [event for event in workshop.events if isinstance(event, Notice) and "fast path" in event.text]
+    on_cpu = workshop.train(family, changes)
     assert run.report["val"]["loss"] == pytest.approx(on_cpu.report["val"]["loss"], abs=0.15)
     assert min(column(run, "perf/peak_memory_bytes")) > 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_two_gpus_under_nccl_equal_one(workshop, family):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    changes = CUDA | {"train.precision": "fp64", "optim.name": "muon"}
+    assert_same_weights(workshop.train(family, changes, workers=2).final, workshop.train(family, changes).final, 1e-6)
+
+
+def test_check_passes_with_nccl():
+    result = raylm.check("gpt-tiny", "cluster.workers=0", CUDA)
+    assert not result.failures
+    assert [finding.figures["backend"] for finding in result.findings if finding.kind == "collectives"] == ["nccl"]

@@ -112,6 +112,21 @@ def test_a_run_on_s3_shrinks_and_grows_with_its_cluster_but_a_bug_is_not_retried
     assert raylm.load(run).generate("the").startswith("the")
 
 
+@shared_head
+def test_check_visits_each_kind_of_node_and_trains_on_all_workers(workshop, cluster):
+    words = [workshop.recipe_file(changes={"optim.name": "muon"}), f"cluster.address={cluster.address}"]
+    node = cluster.add_node(cpus=2)
+    try:
+        output = raylm_command("check", *words, "cluster.workers=2", "cluster.threads=1").ends_with(0)
+    finally:
+        node.kill()
+    rows = [" ".join(line.split()) for line in output.splitlines()]
+    for node in ("1 CPU", "2 CPUs"):
+        for check in ("storage", "device cpu ok", "fast path head_loss ok"):
+            assert any(row.startswith(f"{node} {check}") for row in rows), output
+    assert "gloo on 2 workers" in output and "(fp32, 2 workers, random ids)" in output
+
+
 def fake_autoscaler_config(port):
     """A cluster file for a head without CPUs, whose autoscaler starts up to two worker nodes on this machine."""
     return {
