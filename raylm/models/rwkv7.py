@@ -22,6 +22,7 @@ Shapes, where width = heads × head_size:
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,15 +31,14 @@ from torch import Tensor, nn
 from raylm.models.family import TRAINING_FLOPS_PER_MULTIPLY_ADD, Family
 from raylm.models.layers import advance_cache
 from raylm.models.structures import Batch, Cache, Group, LayerCache, Outcome, State
-from raylm.ops import full_precision, upcast
+from raylm.ops import matmul_dtype, upcast
 from raylm.ops.cross_entropy import head_loss
 from raylm.ops.squared_relu import squared_relu
-from raylm.ops.wkv import wkv
+from raylm.ops.wkv import MIN_LOG_DECAY, wkv
 from raylm.settings.families import RWKV7Settings
 from raylm.vocabulary import Vocabulary
 
 # Constants of the architecture, as in the official code.
-MIN_LOG_DECAY = -math.exp(-0.5)  # Keeps each decay between 0.545 and 1, which the chunked recurrence relies on.
 GROUP_NORM_EPS = 6.4e-4  # It is the same for every head size.
 MIN_SQUARED_KEY_NORM = 1e-24  # The square of the epsilon in `F.normalize`.
 MLP_EXPANSION = 4
@@ -130,6 +130,28 @@ def _previous_minus_current(x: Tensor, layer_cache: LayerCache | None, name: str
     return torch.cat([before_first, x[:, :-1]], dim=1) - x
 
 
+class Projections(NamedTuple):
+    """What a time mix computes before its recurrence. The first six are the arguments of `wkv`."""
+
+    r: Tensor
+    log_decay: Tensor
+    k: Tensor
+    v: Tensor
+    a: Tensor
+    b: Tensor
+    bonus: Tensor  # [batch, length, heads, 1]: how much of the current token's value bypasses the state.
+    gate: Tensor  # [batch, length, width]
+
+
+@torch.compiler.disable
+def _run_recurrence(inputs: Projections, layer_cache: LayerCache | None) -> Tensor:
+    state = layer_cache.get("wkv") if layer_cache else None
+    y, state = wkv(inputs.r, inputs.log_decay, inputs.k, inputs.v, inputs.a, inputs.b, state)
+    if layer_cache is not None:
+        layer_cache["wkv"] = state
+    return y
+
+
 class TimeMix(nn.Module):
     """The recurrent layer, which moves information between positions."""
 
@@ -174,6 +196,11 @@ class TimeMix(nn.Module):
 
     def forward(self, x: Tensor, first_v: Tensor | None, layer_cache: LayerCache | None) -> tuple[Tensor, Tensor]:
         """Return the output and the first layer's values. In the first layer itself, `first_v` is None."""
+        projections, first_v = self.project(x, first_v, layer_cache)
+        return self.read_out(_run_recurrence(projections, layer_cache), projections), first_v
+
+    def project(self, x: Tensor, first_v: Tensor | None, layer_cache: LayerCache | None) -> tuple[Projections, Tensor]:
+        """The part before the recurrence. It also returns the first layer's values."""
         shift = _previous_minus_current(x, layer_cache, "time_input")
         x_r = torch.addcmul(x, shift, self.x_r)
         x_w = torch.addcmul(x, shift, self.x_w)
@@ -182,8 +209,8 @@ class TimeMix(nn.Module):
         x_a = torch.addcmul(x, shift, self.x_a)
         x_g = torch.addcmul(x, shift, self.x_g)
 
-        r = upcast(self.receptance(x_r))
-        k = upcast(self.key(x_k))
+        r = self.receptance(x_r)
+        k = self.key(x_k)
         v = upcast(self.value(x_v))
         log_decay = MIN_LOG_DECAY * torch.sigmoid(self.w0 + torch.tanh(x_w @ self.w1) @ self.w2)
         write_rate = torch.sigmoid(self.a0 + x_a @ self.a1 @ self.a2)
@@ -204,16 +231,19 @@ class TimeMix(nn.Module):
         squared_norm = (removal_key * removal_key).sum(-1, keepdim=True)
         removal_key = removal_key * squared_norm.clamp(min=MIN_SQUARED_KEY_NORM).rsqrt()
 
-        state = layer_cache.get("wkv") if layer_cache else None
-        with full_precision(x):
-            y, state = wkv(r, log_decay, k, v, a=-removal_key, b=removal_key * write_rate, state=state)
-        if layer_cache is not None:
-            layer_cache["wkv"] = state
+        bonus = (r * k * self.r_k).sum(-1, keepdim=True)
 
-        y = self._normalise_heads(y)
-        bonus = (r * k * self.r_k).sum(-1, keepdim=True)  # Lets the current token's value bypass the state.
-        y = torch.addcmul(y, v, bonus)
-        return self.output(y.flatten(2) * gate), first_v
+        # Under autocast the recurrence takes its vectors in half precision, as the official kernel does. They are cast
+        # here, where the compiler can fuse the cast. Errors in the decay add up over time, so it is not cast.
+        dtype = matmul_dtype(x)
+        r, k, v, a, b = (tensor.to(dtype) for tensor in (r, k, v, -removal_key, removal_key * write_rate))
+        return Projections(r, log_decay, k, v, a, b, bonus, gate), first_v
+
+    def read_out(self, y: Tensor, projections: Projections) -> Tensor:
+        """The part after the recurrence, whose output is y."""
+        y = self._normalise_heads(upcast(y))
+        y = torch.addcmul(y, projections.v, projections.bonus)
+        return self.output(y.flatten(2) * projections.gate)
 
     def _normalise_heads(self, y: Tensor) -> Tensor:
         """Apply the group norm `ln_x` to y [batch, length, heads, head_size], with the faster layer norm kernel."""
@@ -249,8 +279,11 @@ class Block(nn.Module):
         self.ffn = ChannelMix(settings, layer)
 
     def forward(self, x: Tensor, first_v: Tensor | None, layer_cache: LayerCache | None) -> tuple[Tensor, Tensor]:
-        y, first_v = self.att(self.ln1(x), first_v, layer_cache)
-        x = x + y
+        # The recurrence is not compiled, and a graph break cuts every function that is running when it happens. Calling
+        # the time mix's parts from here leaves just one graph before the recurrence and one after it.
+        projections, first_v = self.att.project(self.ln1(x), first_v, layer_cache)
+        y = _run_recurrence(projections, layer_cache)
+        x = x + self.att.read_out(y, projections)
         x = x + self.ffn(self.ln2(x), layer_cache)
         return x, first_v
 

@@ -57,6 +57,7 @@ FAST_PATHS = {
     "squared_relu": FastPath(ANY, "raylm.ops.squared_relu:trial"),
     "unpadded_values": FastPath(CUDA, "raylm.ops.value_padding:trial"),
     "wkv": FastPath(ANY, "raylm.ops.wkv:trial"),
+    "wkv_fla": FastPath(CUDA, "raylm.ops.wkv:fla_trial", requires="fla", half_precision_only=True),
 }
 
 
@@ -99,6 +100,11 @@ def device_type(where: Tensor | torch.device) -> str:
     if _state.simulated_device:
         return _state.simulated_device
     return "cpu" if device.type == "meta" else device.type
+
+
+def is_simulating() -> bool:
+    """Say whether the tensors are fake ones under `simulating`, on which a foreign kernel cannot run."""
+    return _state.simulated_device is not None
 
 
 def can_read_values(tensor: Tensor) -> bool:

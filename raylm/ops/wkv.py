@@ -6,6 +6,9 @@
 All vectors are rows. The term vᵀk writes a value under a key, the term aᵀb removes what was stored under a key, and the
 receptance r is the query.
 
+There are three forms, each the twin of the next: `wkv_plain` goes token by token, `wkv_chunked` uses matrix products
+over chunks of tokens, and `raylm.ops.wkv_fla` calls a GPU kernel. `wkv` chooses among them.
+
 Source: Peng et al., "RWKV-7 'Goose' with Expressive Dynamic State Evolution" (2025).
 
 Shapes:
@@ -13,12 +16,21 @@ Shapes:
     state (S)                     [batch, heads, head_size (value channel), head_size (key channel)]
 """
 
+import math
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from raylm.ops.dispatch import use_fast_path
+from raylm.ops import full_precision, upcast
+from raylm.ops.dispatch import device_type, use_fast_path
+from raylm.ops.trials import TOLERANCES, Trial, TrialSetup
+from raylm.ops.wkv_fla import HEAD_SIZE, wkv_fla
 
+MIN_LOG_DECAY = -math.exp(-0.5)  # RWKV-7 keeps each decay between 0.545 and 1, which the chunked form relies on.
 # Tokens in a chunk. Within a chunk, keys are divided by the decay so far. RWKV-7's decays are above 0.545, so that
 # factor stays under 3e8. From 128 tokens on, it could overflow float32.
 CHUNK = 32
@@ -45,14 +57,43 @@ def wkv_plain(
 def wkv(
     r: Tensor, log_decay: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, state: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Compute `wkv_plain` with matrix products over chunks of tokens.
+    """Compute `wkv_plain` in the fastest form that serves. `log_decay` must lie between MIN_LOG_DECAY and 0.
 
-    Only the terms that involve the state at a chunk's start need a loop, and that loop takes one step for each chunk.
+    The state has at least float32 precision, also under autocast. Only the GPU kernel returns y in half precision.
     """
-    batch, length, heads, head_size = r.shape
-    if length == 1 or not use_fast_path("wkv", r):
-        return wkv_plain(r, log_decay, k, v, a, b, state)
+    _, length, _, head_size = r.shape
+    if length > 1 and head_size == HEAD_SIZE and use_fast_path("wkv_fla", r):
+        return wkv_fla(r, log_decay, k, v, a, b, state)
 
+    inputs = (r, log_decay, k, v, a, b, state)
+    if length == 1 or not use_fast_path("wkv", r):
+        return _in_full_precision(wkv_plain, *inputs)
+    if device_type(r) == "cpu" or not torch.is_grad_enabled():
+        return wkv_chunked(*inputs)
+    # The chunked form's intermediate values are about as large as all other activations of a block together. A GPU is
+    # short of memory, so there the backward pass computes them again, as the kernel's does.
+    return checkpoint(wkv_chunked, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+
+def wkv_chunked(
+    r: Tensor, log_decay: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, state: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Compute `wkv_plain` with matrix products over chunks of tokens, in at least float32."""
+    return _in_full_precision(_by_chunks, r, log_decay, k, v, a, b, state)
+
+
+def _in_full_precision(
+    form: Callable[..., tuple[Tensor, Tensor]], r: Tensor, *others: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    with full_precision(r):
+        return form(upcast(r), *(None if tensor is None else upcast(tensor) for tensor in others))
+
+
+def _by_chunks(
+    r: Tensor, log_decay: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, state: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Only the terms that involve the state at a chunk's start need a loop, which takes one step for each chunk."""
+    batch, length, heads, head_size = r.shape
     chunk_size = min(CHUNK, length)
     r, log_decay, k, v, a, b = (_split_into_chunks(tensor, chunk_size) for tensor in (r, log_decay, k, v, a, b))
     ones = torch.ones(chunk_size, chunk_size, dtype=r.dtype, device=r.device)
@@ -92,7 +133,9 @@ def wkv(
     y_from_removals = ((r @ b.mT) * causal) @ torch.stack(u_by_chunk)
     y_from_writes = ((r @ k.mT) * causal) @ v
     y = _join_chunks(y_from_state + y_from_removals + y_from_writes, batch, heads)
-    return y[:, :length], state.unflatten(0, (batch, heads))
+    # Compiled code that reads y depends on its layout, so that must be the same with and without padding.
+    y = y[:, :length].clone(memory_format=torch.contiguous_format)
+    return y, state.unflatten(0, (batch, heads))
 
 
 def _split_into_chunks(tensor: Tensor, chunk_size: int) -> Tensor:
@@ -109,3 +152,29 @@ def _split_into_chunks(tensor: Tensor, chunk_size: int) -> Tensor:
 def _join_chunks(tensor: Tensor, batch: int, heads: int) -> Tensor:
     """Undo `_split_into_chunks`, except for its padding."""
     return tensor.unflatten(1, (batch, heads)).permute(1, 0, 3, 2, 4).flatten(1, 2)
+
+
+def trial(setup: TrialSetup) -> Trial:
+    # The twin keeps a state for every token, so even the largest size is far below a real micro-batch.
+    batch, length, heads = setup.size(small=(2, 70, 2), cpu=(4, 256, 2), gpu=(4, 512, 12))
+    inputs, shape = _trial_inputs(setup, batch, length, heads)
+    tolerance = TOLERANCES[inputs[0].dtype]  # Autocast does not apply to either form.
+    return Trial(wkv_chunked, partial(_in_full_precision, wkv_plain), inputs, shape, tolerance)
+
+
+def fla_trial(setup: TrialSetup) -> Trial:
+    # The kernel tunes itself on its first input and keeps the result, so the small size is not very small.
+    batch, length, heads = setup.size(small=(4, 500, 12), cpu=(2, 70, 2), gpu=(8, 2048, 12))
+    inputs, shape = _trial_inputs(setup, batch, length, heads)
+    return Trial(wkv_fla, wkv_chunked, inputs, shape)
+
+
+def _trial_inputs(setup: TrialSetup, batch: int, length: int, heads: int) -> tuple[tuple[Tensor, ...], str]:
+    """Return inputs like the model's, and their shape in words."""
+    r, k, v, key, write_rate, decay = setup.randn(6, batch, length, heads, HEAD_SIZE)
+    # The channels range from almost no decay to the fastest, at which a chunked form is closest to overflowing.
+    log_decay = MIN_LOG_DECAY * torch.sigmoid(decay + torch.linspace(-8, 8, HEAD_SIZE, device=setup.device))
+    key = F.normalize(key, dim=-1)
+    state = setup.randn(batch, heads, HEAD_SIZE, HEAD_SIZE)
+    inputs = (r, log_decay, k / HEAD_SIZE**0.5, v, -key, key * write_rate.sigmoid(), state)
+    return inputs, f"{batch} × {length} tokens, {heads} heads of {HEAD_SIZE}"
