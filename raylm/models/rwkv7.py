@@ -315,7 +315,13 @@ class RWKV7(Family):
     def objective(self, batch: Batch, state: State) -> Outcome:
         """The objective includes the penalty on the largest logit, and the logged loss does not."""
         features = self.features(batch.inputs)
-        objective, loss = head_loss(features, self.head.weight, batch.targets, penalty=self.settings.logit_penalty)
+        objective, loss = head_loss(
+            features,
+            self.head.weight,
+            batch.targets,
+            penalty=self.settings.logit_penalty,
+            compile=self.compiled is not None,
+        )
         return Outcome(objective, {"loss": loss}, state)
 
     def parameter_groups(self) -> list[Group]:
