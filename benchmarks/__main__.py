@@ -12,7 +12,17 @@ import typer
 from benchmarks.measure import Bench
 
 # Each is a module of this package with a function `run(bench)`.
-NAMES = ["time_to_loss", "throughput", "overhead", "preparation", "early_stopping", "drill"]
+NAMES = [
+    "counts",
+    "peer",
+    "speedrun",
+    "time_to_loss",
+    "throughput",
+    "overhead",
+    "preparation",
+    "early_stopping",
+    "drill",
+]
 
 
 def main(

@@ -15,6 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raylm.errors import UserError
+from raylm.settings import gpus
 from raylm.settings import recipe as recipes
 from raylm.settings.recipe import DEFAULT, Override, Recipe
 from raylm.storage import Place
@@ -69,15 +70,22 @@ def pretrain(recipe: Recipe = DEFAULT, *overrides: Override) -> Run:
     return pretraining.pretrain(config, recipes.name_of(recipe))
 
 
-def plan(recipe: Recipe = DEFAULT, *overrides: Override) -> Plan:
+def plan(recipe: Recipe = DEFAULT, *overrides: Override, gpu: str | None = None, mfu: float | None = None) -> Plan:
     """Return the parameters, FLOPs, memory, tokens and epochs of a run, without training or allocating the model.
 
-    It takes the same arguments as `pretrain`.
+    Args:
+        recipe: As in `pretrain`.
+        overrides: As in `pretrain`. `cluster.workers` gives the number of GPUs.
+        gpu: A GPU's name, such as "H100". The plan then says whether the run fits it, and how long it takes.
+        mfu: The fraction of the GPU's peak speed to assume for the time. The default is 0.4.
     """
     config = recipes.load(recipe, *overrides)
+    named_gpu = None if gpu is None else gpus.named(gpu)
+    if mfu is not None and (named_gpu is None or not 0 < mfu <= 1):
+        raise UserError(f"The MFU of {mfu} must be a fraction between 0 and 1, and it needs a GPU, such as --gpu H100.")
     from raylm.drivers import planning
 
-    return planning.plan(config)
+    return planning.plan(config, named_gpu, mfu)
 
 
 def check(*arguments: Recipe | Override) -> Check:

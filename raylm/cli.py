@@ -17,7 +17,7 @@ from typer import Argument, Option
 
 from raylm import api
 from raylm.errors import RaylmError, Stopped
-from raylm.settings import recipe
+from raylm.settings import gpus, recipe
 from raylm.settings.section import flatten
 from raylm.storage import Place
 from raylm.terminal import cell, facts, plural, printable, result_console, say, show, table
@@ -98,12 +98,19 @@ def prepare(
 
 
 @app.command()
-def plan(settings: Settings = None, as_json: AsJSON = False) -> None:
+def plan(
+    settings: Settings = None,
+    as_json: AsJSON = False,
+    gpu: Annotated[
+        str | None, Option(help=f"Say whether it fits this GPU: {', '.join(gpu.name for gpu in gpus.GPUS)}.")
+    ] = None,
+    mfu: Annotated[float | None, Option(help="The MFU to assume for the time on that GPU. The default is 0.4.")] = None,
+) -> None:
     """Estimate a run's size and cost without training.
 
     This shows its parameters, FLOPs, memory, tokens and epochs, and the optimizer's parameter groups.
     """
-    planned = api.plan(*_recipe_first(settings))
+    planned = api.plan(*_recipe_first(settings), gpu=gpu, mfu=mfu)
     if as_json:
         _print_json(asdict(planned))
         return

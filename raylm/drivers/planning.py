@@ -1,6 +1,7 @@
-"""`raylm plan`: the size of a run, computed on the meta device without training or preparing any data."""
+"""`raylm plan`: the size and cost of a run, computed without training or preparing any data."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from raylm.data.build import prepare
@@ -8,14 +9,18 @@ from raylm.data.dataset import Dataset
 from raylm.data.loader import BatchLoader
 from raylm.drivers.jobs import JobBuilder
 from raylm.drivers.monitor import format_epochs
+from raylm.drivers.sizing import ASSUMED_MFU, Sizing
 from raylm.models.family import Family
 from raylm.settings.config import Config
-from raylm.terminal import plural, size
+from raylm.settings.gpus import GPU
+from raylm.terminal import duration, plural, size
 from raylm.training.optimizers import OPTIMIZERS, assign_parameters
+from raylm.training.simulation import NEEDS_VALUES
 from raylm.vocabulary import Vocabulary
 
 WEIGHT_AND_GRADIENT_BYTES = 8  # For each parameter. Both stay float32 under mixed precision.
 GUESSED_CHAR_VOCAB_SIZE = 100  # About the number of distinct characters in English text.
+MAX_CPU_PARAMETERS = 50_000_000  # A larger model is meant for a GPU, so a step on a CPU is not worth simulating.
 _NOT_KNOWN_YET = "known after `raylm prepare`"
 
 
@@ -32,6 +37,21 @@ class Plan:
     tokens: float | None
     epochs: dict[str, float] | None  # By source.
     groups: list[dict[str, Any]]  # The optimizer's parameter groups.
+    workers: int = 1
+    idle_workers: int = 0  # How many more were asked for than can get work. A run does not take them.
+    idle_reason: str | None = None
+    precision: str = "fp32"
+    micro_batch_size: int | None = None
+    # The most that one worker's tensors hold at once. It is None for a large model if no GPU was named, and for
+    # a model whose code needs the values of its tensors.
+    peak_memory_bytes: int | None = None
+    # The other fields are None unless a GPU was named.
+    gpu: str | None = None
+    usable_memory_bytes: int | None = None
+    fits: bool | None = None
+    largest_micro_batch: int | None = None  # 0 if not even one sequence fits.
+    mfu: float | None = None  # It is assumed, and not measured.
+    hours: float | None = None
 
     def facts(self) -> dict[str, str]:
         """The labelled lines that `raylm plan` prints."""
@@ -42,7 +62,7 @@ class Plan:
             "Tokens": _NOT_KNOWN_YET,
             "Epochs": _NOT_KNOWN_YET,
             "FLOPs": f"{self.flops_per_token:.3g} per token",
-            "Memory": f"{size(self.memory_bytes)} per worker for weights, gradients and optimizer, plus activations",
+            "Memory": f"{size(self.memory_bytes)} per worker for weights, gradients and optimizer",
         }
         if self.steps:
             lines["Steps"] = f"{plural(self.steps, 'step')} of {self.tokens_per_step:,.0f} tokens"
@@ -53,7 +73,36 @@ class Plan:
             lines["Epochs"] = format_epochs(self.epochs)
         else:
             lines["Vocabulary"] += ", before the data is prepared"
+        return lines | self._hardware_facts()
+
+    def _hardware_facts(self) -> dict[str, str]:
+        lines = {"Workers": f"{self.workers} × {self.gpu or 'CPU'}, in {self.precision}"}
+        if self.idle_workers:
+            lines["Workers"] += f". {self.idle_workers} more would idle and are not taken, because {self.idle_reason}"
+
+        if self.gpu is None and self.parameters > MAX_CPU_PARAMETERS:
+            del lines["Workers"]
+            lines["Peak memory"] = "name a GPU to count it, as in --gpu H100"
+        elif self.peak_memory_bytes is None:
+            lines["Peak memory"] = "unknown, because the model reads the values of its tensors; try `raylm check`"
+        else:
+            peak = size(self.peak_memory_bytes)
+            lines["Peak memory"] = f"{peak} per worker with activations, in micro-batches of {self.micro_batch_size}"
+        if self.fits is not None:
+            lines["Fits"] = self._verdict()
+
+        if self.gpu and self.hours is not None:
+            time = duration(3600 * self.hours)
+            lines["Time"] = f"{time} at an assumed MFU of {self.mfu:.0%}; `raylm check` measures the real one"
         return lines
+
+    def _verdict(self) -> str:
+        usable = f"{size(self.usable_memory_bytes or 0)} usable"
+        if self.fits:
+            return f"yes, in the {usable}; the largest micro-batch that fits is {self.largest_micro_batch}"
+        if self.largest_micro_batch:
+            return f"no, not in the {usable}; set train.micro_batch_size={self.largest_micro_batch} or less"
+        return f"no, not even one sequence fits the {usable}; set train.recompute=true, or choose a larger GPU"
 
 
 class _RunLength(NamedTuple):
@@ -62,19 +111,20 @@ class _RunLength(NamedTuple):
     tokens_per_sequence: float
 
 
-def plan(config: Config) -> Plan:
+def plan(config: Config, gpu: GPU | None = None, mfu: float | None = None) -> Plan:
     builder = JobBuilder.of(config)
     config = builder.config
     dataset = prepare.find_prepared(config.data, builder.tokenizer) if config.data.sources() else None
     vocabulary = dataset.vocabulary if dataset else expected_vocabulary(builder)
-    model = builder.blueprint(vocabulary).build(device="meta")
+    blueprint = builder.blueprint(vocabulary)
+    model = blueprint.build(device="meta")
 
     steps, epochs, tokens_per_sequence = _run_length(config, dataset)
     if config.train.tokens and not steps:
         steps = config.train.step_count(0, tokens_per_sequence)  # A length in tokens does not depend on the data.
     batch_size = config.train.batch_size
     groups = _parameter_groups(model, config)
-    return Plan(
+    planned = Plan(
         parameters=model.parameter_count(),
         vocab_size=model.vocabulary.size,
         flops_per_token=model.flops_per_token(),
@@ -84,6 +134,35 @@ def plan(config: Config) -> Plan:
         tokens=steps * tokens_per_sequence * batch_size if steps else steps,
         epochs=epochs,
         groups=groups,
+    )
+    return _on_hardware(planned, Sizing(config, blueprint, gpu), mfu or ASSUMED_MFU)
+
+
+def _on_hardware(planned: Plan, sizing: Sizing, mfu: float) -> Plan:
+    idle_workers = sizing.requested_workers - sizing.workers
+    planned = replace(
+        planned,
+        workers=sizing.workers,
+        idle_workers=idle_workers,
+        idle_reason=sizing.config.worker_limit().reason if idle_workers else None,
+        precision=sizing.precision,
+        micro_batch_size=sizing.micro_batch_size,
+    )
+    if sizing.gpu is None and planned.parameters > MAX_CPU_PARAMETERS:
+        return planned
+    with suppress(*NEEDS_VALUES):
+        planned = replace(planned, peak_memory_bytes=sizing.peak_memory_bytes(sizing.micro_batch_size))
+    if sizing.gpu is None:
+        return planned
+
+    hours = sizing.hours(planned.flops_per_token * planned.tokens, mfu) if planned.tokens else None
+    planned = replace(planned, gpu=sizing.gpu.name, usable_memory_bytes=sizing.usable_bytes, mfu=mfu, hours=hours)
+    if planned.peak_memory_bytes is None:
+        return planned
+    return replace(
+        planned,
+        fits=planned.peak_memory_bytes <= sizing.usable_bytes,
+        largest_micro_batch=sizing.largest_micro_batch(planned.peak_memory_bytes),
     )
 
 

@@ -204,7 +204,8 @@ class Denoiser(Family):
         return scattered_mask(length, rate, random)
 
     def objective(self, batch: Batch, state: State) -> Outcome:
-        objective, loss = head_loss(self.features(batch.inputs), self.embedding.weight, batch.targets)
+        features = self.features(batch.inputs)
+        objective, loss = head_loss(features, self.embedding.weight, batch.targets, compile=self.compiled is not None)
         return Outcome(objective, {"loss": loss}, state)
 
     # Evaluation.

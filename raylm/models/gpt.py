@@ -6,6 +6,7 @@
     modern   RMS without a weight   rotary      squared ReLU
 
 The modern style also normalises the embeddings, queries and keys, and its output projections start at zero.
+`raylm.models.speedrun` has optional parts that make it learn more from each token.
 
 Sources: Radford et al., "Language Models are Unsupervised Multitask Learners" (2019), for gpt2; Touvron et al.,
 "Llama 2: Open Foundation and Fine-Tuned Chat Models" (2023), for llama; and Karpathy's nanochat, for modern.
@@ -25,7 +26,8 @@ from torch import Tensor, nn
 
 from raylm.models.family import TRAINING_FLOPS_PER_MULTIPLY_ADD, Family
 from raylm.models.layers import GatedMLP, RMSNorm, advance_cache, append_to_cache, attend
-from raylm.models.structures import Batch, Cache, LayerCache, Outcome, State
+from raylm.models.speedrun import BigramEmbedding, ResidualWeights, TokenShift
+from raylm.models.structures import Batch, Cache, Group, LayerCache, Outcome, State
 from raylm.ops.cross_entropy import head_loss, soft_cap
 from raylm.ops.rms_norm import rms_norm
 from raylm.ops.rotary import apply_rotary, rotary_frequencies, rotary_table
@@ -41,6 +43,10 @@ INIT_STD = 0.02  # GPT-2's standard deviation for initial weights.
 # In the modern style, the blocks add nothing at first, so the features are the input token's own embedding. With tied
 # weights and a larger embedding than this, a new model would confidently predict that the token repeats.
 MODERN_TIED_EMBEDDING_STD = 0.005
+
+# The residual weights and token shifts must move by about 1 in a short run, so they get a larger learning rate.
+MIXING_LR_SCALE = 5.0
+VALUE_STD = 1.0
 
 GELU_APPROXIMATIONS = {"exact": "none", "tanh": "tanh"}  # From `model.gelu` to the argument of `F.gelu`.
 
@@ -78,7 +84,9 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(settings.width, (self.heads + 2 * self.kv_heads) * self.size, bias=settings.bias)
         self.out = nn.Linear(settings.width, settings.width, bias=settings.bias)
 
-    def forward(self, x: Tensor, rotary: Tensor | None, layer_cache: LayerCache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, rotary: Tensor | None, layer_cache: LayerCache | None, value_embeddings: Tensor | None = None
+    ) -> Tensor:
         qkv = self.qkv(x).unflatten(-1, (-1, self.size))
 
         # Queries and keys stay in one tensor while they are treated alike, which halves the number of calls.
@@ -88,6 +96,8 @@ class Attention(nn.Module):
         if self.qk_norm_eps:
             qk = rms_norm(qk, self.qk_norm_eps)
         q, k = qk.split([self.heads, self.kv_heads], dim=2)
+        if value_embeddings is not None:
+            v = v + value_embeddings.view_as(v).to(v.dtype)
 
         k = append_to_cache(layer_cache, "k", k)
         v = append_to_cache(layer_cache, "v", v)
@@ -122,13 +132,34 @@ class Block(nn.Module):
         self.mlp = GatedMLP(settings.width, mlp_width(settings)) if is_llama else MLP(settings)
         self.dropout = settings.dropout
         self.mlp_dropout = 0.0 if is_llama else settings.dropout
+        self.residual_weights = ResidualWeights() if settings.residual_weights else None
+        self.attention_shift = TokenShift(settings.width, "attention_input") if settings.token_shift else None
+        self.mlp_shift = TokenShift(settings.width, "mlp_input") if settings.token_shift else None
 
-    def forward(self, x: Tensor, rotary: Tensor | None, layer_cache: LayerCache | None) -> Tensor:
-        attention_output = self.attention(self.attention_norm(x), rotary, layer_cache)
+    def forward(
+        self,
+        x: Tensor,
+        rotary: Tensor | None,
+        layer_cache: LayerCache | None,
+        embeddings: Tensor | None = None,
+        value_embeddings: Tensor | None = None,
+    ) -> Tensor:
+        if self.residual_weights:
+            x = self.residual_weights(x, embeddings)
+
+        attention_input = self.attention_norm(x)
+        if self.attention_shift:
+            attention_input = self.attention_shift(attention_input, layer_cache)
+        if value_embeddings is None:
+            attention_output = self.attention(attention_input, rotary, layer_cache)
+        else:
+            attention_output = self.attention(attention_input, rotary, layer_cache, value_embeddings)
         x = x + F.dropout(attention_output, self.dropout, self.training)
 
-        mlp_output = self.mlp(self.mlp_norm(x))
-        return x + F.dropout(mlp_output, self.mlp_dropout, self.training)
+        mlp_input = self.mlp_norm(x)
+        if self.mlp_shift:
+            mlp_input = self.mlp_shift(mlp_input, layer_cache)
+        return x + F.dropout(self.mlp(mlp_input), self.mlp_dropout, self.training)
 
 
 class GPT(Family):
@@ -151,6 +182,14 @@ class GPT(Family):
         self.norm = _make_norm(settings)
         self.head = None if is_tied else nn.Linear(settings.width, padded_vocab_size, bias=False)
         self._initialise()
+
+        self.bigrams = BigramEmbedding(settings.bigram_rows, settings.width) if settings.bigram_rows else None
+        self.value_tables = nn.ModuleDict()  # By the index of the block.
+        if settings.value_embeddings:
+            value_width = settings.width // settings.heads * (settings.kv_heads or settings.heads)
+            for index in range(settings.layers - 1, -1, -2):
+                self.value_tables[str(index)] = nn.Embedding(padded_vocab_size, value_width)
+                self.value_tables[str(index)].weight.data.mul_(VALUE_STD)
 
     @torch.no_grad()
     def _initialise(self) -> None:
@@ -196,12 +235,22 @@ class GPT(Family):
             x = x + self.positions.weight[start : start + length]
         if self.settings.style == "modern":
             x = self.norm(x)  # This norm has no weight, so it can serve at both ends of the network.
+        if self.bigrams:
+            x = x + self.bigrams(ids, cache.layers[0] if cache else None)
         x = F.dropout(x, self.settings.dropout, self.training)
 
+        embeddings = x if self.settings.residual_weights else None
         for index, block in enumerate(self.blocks):
             layer_cache = cache.layers[index] if cache else None
-            x = self.run(block, x, rotary, layer_cache)
+            inputs = [x, rotary, layer_cache]
+            if self.settings.residual_weights or self.settings.value_embeddings:
+                inputs += [embeddings, self._value_embeddings(ids, index)]
+            x = self.run(block, *inputs)
         return self.norm(x)
+
+    def _value_embeddings(self, ids: Tensor, block_index: int) -> Tensor | None:
+        key = str(block_index)
+        return self.value_tables[key](ids) if key in self.value_tables else None
 
     def logits(self, features: Tensor) -> Tensor:
         return soft_cap(F.linear(features, self.output_matrix), self.settings.logit_cap)
@@ -212,6 +261,18 @@ class GPT(Family):
             features, self.output_matrix, batch.targets, cap=self.settings.logit_cap, compile=self.compiled is not None
         )
         return Outcome(objective, {"loss": loss}, state)
+
+    def parameter_groups(self) -> list[Group]:
+        mixers = [module for module in self.modules() if isinstance(module, ResidualWeights | TokenShift)]
+        mixing = [parameter for module in mixers for parameter in module.parameters()]
+        groups = super().parameter_groups()
+        if not mixing:
+            return groups
+
+        taken = set(mixing)
+        for group in groups:
+            group.parameters[:] = [parameter for parameter in group.parameters if parameter not in taken]
+        return [*groups, Group("mixing", mixing, lr_scale=MIXING_LR_SCALE, decay_scale=0.0)]
 
     def hidden_matrices(self) -> list[Tensor]:
         return [parameter for parameter in self.blocks.parameters() if parameter.ndim == 2]

@@ -282,7 +282,7 @@ class MoE(Family):
     def objective(self, batch: Batch, state: State) -> Outcome:
         """The objective is the cross-entropy plus `balance_weight` times the balance losses of all layers."""
         features, routings = self.trunk(batch.inputs, only=self.active)
-        objective, loss = head_loss(features, self.head.weight, batch.targets)
+        objective, loss = head_loss(features, self.head.weight, batch.targets, compile=self.compiled is not None)
 
         # The balance loss is one number for the whole micro-batch. Multiplying it by the number of targets makes it a
         # sum over them, as the training loop expects.

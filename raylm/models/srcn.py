@@ -21,21 +21,21 @@ Shapes, where steps = length × substeps:
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from raylm.models.family import TRAINING_FLOPS_PER_MULTIPLY_ADD, Family
 from raylm.models.layers import advance_cache
 from raylm.models.structures import Batch, Cache, Group, Outcome, State, Sums
 from raylm.ops import full_precision
-from raylm.ops.cross_entropy import IGNORED, cross_entropy
+from raylm.ops.cross_entropy import IGNORED, head_loss
 from raylm.ops.dispatch import can_read_values
 from raylm.ops.neurons import Neurons
-from raylm.ops.spiking import partner_columns, simulate
+from raylm.ops.spiking import partner_columns, simulate, synapse_dtype
 from raylm.settings.families import SRCNSettings
 from raylm.settings.sampling import Sampling
 from raylm.vocabulary import Vocabulary
@@ -54,8 +54,6 @@ SYNAPSE_DECAY_SCALE = 5.0
 # The trace drops spikes that are this many sub-steps old. Their weight is below 1e-17 by then, and would go on to
 # become a subnormal number, which is slow to multiply.
 TRACE_HORIZON = 100
-# With activation checkpointing, the sub-steps of only this many tokens are in memory at a time.
-RECOMPUTED_TOKENS = 4
 
 
 class SRCN(Family):
@@ -105,9 +103,19 @@ class SRCN(Family):
         threshold = state["threshold"]
         neurons = Neurons(*(state.get(name, torch.zeros_like(threshold)) for name in Neurons._fields))
 
+        product_dtype = synapse_dtype(self.strengths)
         with full_precision(ids):
             phases = self._token_phases(ids.T).unflatten(-1, threshold.shape[1:])
-            raster, neurons = self._simulate(neurons, phases, position)
+            raster, neurons = simulate(
+                neurons,
+                self.synapses(),
+                phases,
+                clock=self.settings.substeps * position,
+                substeps=self.settings.substeps,
+                compile=self.training and self.compiled is not None,
+                recompute=self.recompute,
+                product_dtype=product_dtype,
+            )
             motor_spikes = raster[:, :, self.first_motor :].flatten(2)
             features, trace = self._trace_spikes(motor_spikes, state.get("trace"))
 
@@ -122,24 +130,6 @@ class SRCN(Family):
             return self.phases(self.embedding(ids))
         distinct_ids, indices = ids.unique(return_inverse=True)
         return F.embedding(indices, self.phases(self.embedding(distinct_ids)))
-
-    def _simulate(self, neurons: Neurons, phases: Tensor, position: int) -> tuple[Tensor, Neurons]:
-        """Call `simulate`, in training with the compilation and activation checkpointing that the run asks for."""
-        synapses = self.synapses()
-        substeps = self.settings.substeps
-        clock = substeps * position
-        compile = self.training and self.compiled is not None
-        if not (self.training and self.recompute):
-            return simulate(neurons, synapses, phases, clock, substeps, compile=compile)
-
-        rasters = []
-        for chunk in phases.split(RECOMPUTED_TOKENS):
-            raster, neurons = checkpoint(
-                simulate, neurons, synapses, chunk, clock, substeps, compile=compile, use_reentrant=False
-            )
-            rasters.append(raster)
-            clock += substeps * len(chunk)
-        return torch.cat(rasters), neurons
 
     def _trace_spikes(self, spikes: Tensor, trace: Tensor | None) -> tuple[Tensor, Tensor]:
         """Run trace ← TRACE_DECAY·trace + spikes over spikes [steps, batch, motor neurons].
@@ -208,10 +198,17 @@ class SRCN(Family):
 
     def objective(self, batch: Batch, state: State) -> Outcome:
         features, raster, state = self.window(batch.inputs, state, batch.position)
-        loss = cross_entropy(self.head(features), batch.targets)
+        output_layer = cast(nn.Linear, self.head[-1])
+        objective, loss = head_loss(
+            self.head[:-1](features),
+            output_layer.weight,
+            batch.targets,
+            bias=output_layer.bias,
+            compile=self.compiled is not None,
+        )
         # Multiplying the mean by the number of targets makes it a sum, which can be added up over micro-batches.
         spike_rate = raster.mean() * (batch.targets != IGNORED).sum()
-        return Outcome(loss, {"loss": loss.detach(), "spike_rate": spike_rate}, state)
+        return Outcome(objective, {"loss": loss, "spike_rate": spike_rate}, state)
 
     def after_step(self, state: State) -> None:
         self.threshold.copy_(state["threshold"].mean(0))
@@ -221,3 +218,7 @@ class SRCN(Family):
             "srcn/spike_rate": float(sums["spike_rate"] / sums["targets"]),
             "srcn/mean_threshold": float(self.threshold.mean()),
         }
+
+
+# A released name, which users' stored families may import.
+RECOMPUTED_TOKENS = 4

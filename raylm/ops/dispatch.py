@@ -31,7 +31,7 @@ ANY = ("cpu", "cuda")
 # The device types on which the test suite runs every fast path. On "meta", nothing is computed.
 TESTED_DEVICES = ("cpu", "meta")
 
-SIMULATED_GPU_GENERATION = 9  # A simulation takes the paths of an H100.
+H100_GENERATION = 9
 
 
 class FastPath(NamedTuple):
@@ -43,6 +43,7 @@ class FastPath(NamedTuple):
 
 FAST_PATHS = {
     "compile": FastPath(ANY, "raylm.ops.compiling:trial"),
+    "cuda_graph": FastPath(CUDA, "raylm.ops.cuda_graph:trial"),
     "grouped_experts": FastPath(CUDA, "raylm.ops.experts:grouped_trial", half_precision_only=True),
     "head_loss": FastPath(ANY, "raylm.ops.cross_entropy:trial"),
     "mix_experts": FastPath(ANY, "raylm.ops.experts:trial"),
@@ -70,6 +71,7 @@ class _State:
     notify: Callable[[str], None] = terminal.warn
     disabled: frozenset[str] = frozenset()
     simulated_device: str | None = None
+    simulated_generation: int = H100_GENERATION
 
 
 _state = _State()
@@ -112,14 +114,10 @@ def can_read_values(tensor: Tensor) -> bool:
     return tensor.is_cpu and _state.simulated_device is None
 
 
-def is_simulating() -> bool:
-    return _state.simulated_device is not None
-
-
 def gpu_generation(tensor: Tensor) -> int | None:
     """Return the major compute capability of the NVIDIA GPU that holds this tensor, or None on any other device."""
     if _state.simulated_device == "cuda":
-        return SIMULATED_GPU_GENERATION
+        return _state.simulated_generation
     if not tensor.is_cuda or torch.version.hip:
         return None
     return torch.cuda.get_device_capability(tensor.device)[0]
@@ -200,7 +198,7 @@ def twins_only(names: Iterable[str] = FAST_PATHS) -> Iterator[None]:
 
 
 @contextmanager
-def simulating(device_type: str) -> Iterator[None]:
+def simulating(device_type: str, gpu_generation: int = H100_GENERATION) -> Iterator[None]:
     """A block in which fake tensors take the paths of this device type, so that their work can be counted anywhere."""
-    with _changed(simulated_device=device_type, used=set()):
+    with _changed(simulated_device=device_type, simulated_generation=gpu_generation, used=set()):
         yield

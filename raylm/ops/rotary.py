@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from raylm.ops import upcast
-from raylm.ops.dispatch import use_fast_path
+from raylm.ops.dispatch import is_simulating, use_fast_path
 from raylm.ops.trials import Trial, TrialSetup
 
 CACHED_TABLES = 32  # Each model needs one table for each power of two up to its context, at most.
@@ -32,7 +32,8 @@ def rotary_table(frequencies: tuple[float, ...], start: int, length: int, like: 
     dtype = torch.promote_types(like.dtype, torch.float32)
     end = start + length
     next_power_of_two = 1 << end.bit_length()  # Decoding then reuses one table for many tokens.
-    return _cached_table(frequencies, next_power_of_two, like.device, dtype)[start:end]
+    make_table = _cached_table.__wrapped__ if is_simulating() else _cached_table  # A fake tensor must not be cached.
+    return make_table(frequencies, next_power_of_two, like.device, dtype)[start:end]
 
 
 @lru_cache(maxsize=CACHED_TABLES)

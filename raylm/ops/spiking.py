@@ -15,14 +15,14 @@ Shapes, where steps = length × substeps:
 
 import math
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from raylm.ops.compiling import compile_function
-from raylm.ops.dispatch import use_fast_path
+from raylm.ops import full_precision, matmul_dtype
+from raylm.ops.cuda_graph import replay
+from raylm.ops.dispatch import device_type, use_fast_path
 from raylm.ops.neurons import (
     AMPA_DECAY,
     CURRENT_GAIN,
@@ -37,16 +37,22 @@ from raylm.ops.neurons import (
     TARGET_RATE,
     THRESHOLD_RANGE,
     THRESHOLD_STEP,
-    Activations,
-    NeuronGradients,
     Neurons,
-    backward_step,
-    forward_step,
 )
+from raylm.ops.spiking_passes import Options, backward_pass, forward_pass
+from raylm.ops.trials import Trial, TrialSetup
 
 # The input current oscillates at 80 Hz, which is 2 cycles in a period of 25 sub-steps of a millisecond.
 CYCLES = 2
 PERIOD = 25
+
+# Launching a sub-step's kernels takes the host some 100 µs, in which an H100 can move 300 MB. A CUDA graph saves that
+# time, so it helps only if a sub-step moves less: the synapses, and about this many tensors of the state's size.
+MAX_GRAPHED_BYTES = 300e6
+STATE_TENSORS_PER_SUBSTEP = 20
+
+TRIAL_SYNAPSE_CUTOFF = 2.0  # In standard deviations, which keeps one synapse in twenty.
+TRIAL_TOLERANCE = 3e-2  # Among millions of spikes, rounding in the neurons still flips a few.
 
 
 def input_angle(clock: int) -> float:
@@ -115,69 +121,45 @@ def simulate_plain(
 
 
 def simulate(
-    neurons: Neurons, synapses: Tensor, phases: Tensor, clock: int, substeps: int, compile: bool = False
+    neurons: Neurons,
+    synapses: Tensor,
+    phases: Tensor,
+    clock: int,
+    substeps: int,
+    compile: bool = False,
+    *,
+    recompute: bool = False,
+    product_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Neurons]:
-    """Compute `simulate_plain` with a hand-written backward pass, which forms the synapses' gradient in one product.
+    """Compute `simulate_plain` with the hand-written passes of `raylm.ops.spiking_passes`.
 
-    With `compile`, the element-wise part of each sub-step is compiled.
+    With `compile`, the element-wise part of each sub-step is compiled. With `recompute`, the backward pass repeats that
+    part to save memory. `product_dtype` is the type in which the synapses are read, if that is not their own.
     """
     if not use_fast_path("spiking", phases):
         return simulate_plain(neurons, synapses, phases, clock, substeps)
 
-    raster, membrane, ampa, nmda, threshold = _Simulation.apply(synapses, phases, clock, substeps, compile, *neurons)
-    return raster, Neurons(spikes=raster[-1], membrane=membrane, ampa=ampa, nmda=nmda, threshold=threshold)
+    needs_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (synapses, phases, *neurons))
+    is_small = synapses.nbytes + STATE_TENSORS_PER_SUBSTEP * neurons.spikes.nbytes < MAX_GRAPHED_BYTES
+    # Evaluation and generation have too many different shapes to capture.
+    as_graph = needs_gradients and is_small and use_fast_path("cuda_graph", phases)
+    options = Options(
+        substeps=substeps,
+        dtype=product_dtype or synapses.dtype,
+        compile=compile,
+        recompute=recompute or as_graph,  # A graph's outputs are copied, so there should be few.
+        needs_gradients=needs_gradients,
+    )
+
+    clocks = torch.arange(clock, clock + len(phases) * substeps, device=phases.device)
+    angles = (2 * math.pi * CYCLES * (clocks % PERIOD).double() / PERIOD).to(phases.dtype)
+    with full_precision(phases):
+        raster, *state = _Simulation.apply(options, as_graph, synapses, phases, angles, *neurons)
+    return raster, Neurons(raster[-1], *state)
 
 
-@cache
-def _compiled(step: Callable[..., Any]) -> Callable[..., Any]:
-    return compile_function(step, dynamic=False)
-
-
-class _RingHistory:
-    """A value for each neuron at each sub-step, stored so that a column's neighbours on the ring are one slice.
-
-    `padded` is [steps, batch, columns + window − 1, neurons]. It repeats the last `left` columns before the first, and
-    the first `right` columns after the last, so that no window has to wrap around.
-    """
-
-    def __init__(self, padded: Tensor, window: int, left: int) -> None:
-        self.padded = padded
-        self.window = window
-        self.left = left
-        self.right = window - 1 - left
-        self.columns = padded.shape[2] - (window - 1)
-        self.values = padded[:, :, left : left + self.columns]  # The view without the repeated columns.
-
-    @classmethod
-    def empty(cls, steps: int, like: Tensor, window: int, left: int) -> "_RingHistory":
-        batch, columns, neurons = like.shape
-        return cls(like.new_empty(steps, batch, columns + window - 1, neurons), window, left)
-
-    def put(self, step: int, values: Tensor) -> None:
-        last_columns = values[:, self.columns - self.left :]
-        first_columns = values[:, : self.right]
-        torch.cat([last_columns, values, first_columns], 1, out=self.padded[step])
-
-    def windows(self, steps: int | slice) -> Tensor:
-        """Return each column's window of neighbours as a view [columns, steps × batch, window × neurons]."""
-        padded = self.padded[steps].flatten(0, -3)
-        neurons = padded.shape[-1]
-        return padded.as_strided(
-            size=(self.columns, len(padded), self.window * neurons),
-            stride=(neurons, padded.stride(0), 1),
-        )
-
-
-def _outgoing_synapses(synapses: Tensor, left: int) -> Tensor:
-    """Regroup the synapses by the sending column, as [columns, partners × neurons (receiving), neurons (sending)].
-
-    Column p sends to the columns p − left + j, for each j below the number of partners. Among the partners of such a
-    column, p has the index partners − 1 − j.
-    """
-    columns, _, partner_count, _ = synapses.shape
-    offsets = torch.arange(partner_count, device=synapses.device)
-    receivers = (torch.arange(columns, device=synapses.device)[:, None] - left + offsets) % columns
-    return synapses[receivers, :, partner_count - 1 - offsets].flatten(1, 2)
+def _call(function: Callable[..., list[Tensor]], options: Options, *tensors: Tensor) -> list[Tensor]:
+    return function(options, *tensors)
 
 
 class _Simulation(torch.autograd.Function):
@@ -185,77 +167,58 @@ class _Simulation(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, synapses: Tensor, phases: Tensor, clock: int, substeps: int, compile: bool, *state: Tensor
+        ctx: Any, options: Options, as_graph: bool, synapses: Tensor, phases: Tensor, angles: Tensor, *state: Tensor
     ) -> tuple[Tensor, ...]:
-        step_function = _compiled(forward_step) if compile else forward_step
-        partner_count = synapses.shape[2]
-        steps = len(phases) * substeps
-        phases = phases.detach()
-        neurons = Neurons(*(tensor.detach().contiguous() for tensor in state))
-        incoming = synapses.flatten(2).mT.contiguous()  # [columns, partners × neurons (sending), neurons (receiving)]
-
-        # Entry n holds the spikes before sub-step n, so there is one more entry than there are sub-steps.
-        spikes = _RingHistory.empty(steps + 1, like=neurons.spikes, window=partner_count, left=partner_count // 2)
-        spikes.put(0, neurons.spikes)
-        saved: list[Tensor] = []
-        for step in range(steps):
-            drive = (spikes.windows(step) @ incoming).transpose(0, 1).contiguous()
-            angles = phases[step // substeps] + input_angle(clock + step)
-            neurons, activations = step_function(drive, angles, neurons)
-            spikes.put(step + 1, neurons.spikes)
-            if any(ctx.needs_input_grad):
-                saved.extend(activations)
-
-        ctx.save_for_backward(synapses, phases, spikes.padded, *saved)
-        ctx.clock = clock
-        ctx.substeps = substeps
-        ctx.compile = compile
-        ctx.mark_non_differentiable(neurons.threshold)
-        return spikes.values[1:], neurons.membrane, neurons.ampa, neurons.nmda, neurons.threshold
+        ctx.options = options
+        ctx.call = replay if as_graph else _call
+        inputs = [tensor.detach().contiguous() for tensor in (synapses, phases, angles, *state)]
+        raster, membrane, ampa, nmda, threshold, *saved = ctx.call(forward_pass, options, *inputs)
+        ctx.save_for_backward(synapses, phases, angles, *saved)
+        ctx.mark_non_differentiable(threshold)
+        return raster, membrane, ampa, nmda, threshold
 
     @staticmethod
-    def backward(
-        ctx: Any,
-        grad_raster: Tensor,
-        grad_membrane: Tensor,
-        grad_ampa: Tensor,
-        grad_nmda: Tensor,
-        _grad_threshold: Tensor,
-    ) -> tuple[Tensor | None, ...]:
-        step_function = _compiled(backward_step) if ctx.compile else backward_step
-        synapses, phases, padded_spikes, *saved = ctx.saved_tensors
-        phases = phases.detach()
-        partner_count = synapses.shape[2]
-        steps = len(grad_raster)
-        saved_per_step = len(Activations._fields)
-        spikes = _RingHistory(padded_spikes, window=partner_count, left=partner_count // 2)
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        saved = [tensor.detach() for tensor in ctx.saved_tensors]
+        without_threshold = grad_outputs[:-1]
+        grad_synapses, grad_phases, *grad_state = ctx.call(backward_pass, ctx.options, *without_threshold, *saved)
+        return None, None, grad_synapses, grad_phases, None, *grad_state, None
 
-        # Gradients flow from receivers to senders, so their windows are the mirror image of the spikes' windows.
-        grad_drives = _RingHistory.empty(steps, like=phases[0], window=partner_count, left=spikes.right)
-        outgoing = _outgoing_synapses(synapses, left=spikes.right)
-        grad_phases = torch.zeros_like(phases)
-        grad_state = NeuronGradients(
-            spikes=torch.zeros_like(phases[0]),
-            membrane=grad_membrane.contiguous(),
-            ampa=grad_ampa.contiguous(),
-            nmda=grad_nmda.contiguous(),
-        )
 
-        for step in reversed(range(steps)):
-            token = step // ctx.substeps
-            angles = phases[token] + input_angle(ctx.clock + step)
-            spikes_before = spikes.values[step].detach()
-            activations = Activations(*saved[saved_per_step * step : saved_per_step * (step + 1)])
+def synapse_dtype(weights: Tensor) -> torch.dtype:
+    """Return the type in which to read the synapses under the current autocast setting.
 
-            grad_state.spikes.add_(grad_raster[step])
-            grad_drive, grad_angles, grad_state = step_function(angles, spikes_before, activations, grad_state)
-            grad_drives.put(step, grad_drive)
-            grad_phases[token].add_(grad_angles)
-            grad_state.spikes.add_((grad_drives.windows(step) @ outgoing).transpose(0, 1))
+    On a GPU, bf16 halves the bytes to read, and it holds a spike exactly. fp16 would lose the weakest synapses.
+    """
+    if device_type(weights) == "cuda" and matmul_dtype(weights) == torch.bfloat16:
+        return torch.bfloat16
+    return weights.dtype
 
-        grad_drives_by_column = grad_drives.values.flatten(0, 1).permute(1, 2, 0)  # [columns, neurons, steps × batch]
-        grad_synapses = grad_drives_by_column @ spikes.windows(slice(steps))
-        return grad_synapses.view_as(synapses), grad_phases, None, None, None, *grad_state, None
+
+def trial(setup: TrialSetup) -> Trial:
+    batch, columns, neurons, partners = setup.size(small=(2, 6, 16, 3), cpu=(16, 16, 64, 4), gpu=(16, 160, 384, 8))
+    tokens, substeps = 2, 4
+    shape = (batch, columns, neurons)
+
+    # A rounding error can flip a spike, which changes all that follows. So each neuron gets few and coarse synapses,
+    # whose sums are exact in any order and in any precision.
+    noise = setup.randn(columns, neurons, partners, neurons)
+    synapses = torch.where(noise.abs() > TRIAL_SYNAPSE_CUTOFF, noise.sign() / 4, 0)
+    spikes = (setup.randn(*shape) > 1).to(noise.dtype)
+    currents = [setup.randn(*shape).abs() for _ in range(3)]
+    inputs = (synapses, setup.randn(tokens, *shape), spikes, *currents)
+    threshold = torch.full_like(spikes, 1.0)
+
+    def fast(synapses: Tensor, phases: Tensor, *state: Tensor) -> tuple[Tensor, Neurons]:
+        start = Neurons(*state, threshold)  # type: ignore[call-arg]
+        return simulate(start, synapses, phases, 0, substeps, recompute=True, product_dtype=synapse_dtype(synapses))
+
+    def twin(synapses: Tensor, phases: Tensor, *state: Tensor) -> tuple[Tensor, Neurons]:
+        with full_precision(phases):
+            return simulate_plain(Neurons(*state, threshold), synapses, phases, 0, substeps)  # type: ignore[call-arg]
+
+    description = f"{batch} × {tokens} tokens, {columns} columns of {neurons}"
+    return Trial(fast, twin, inputs, description, TRIAL_TOLERANCE)
 
 
 # Released names, which users' stored families may import.

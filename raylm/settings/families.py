@@ -20,7 +20,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import yaml
 from pydantic import ConfigDict, Field, model_validator
 
-from raylm.settings.section import Count, Fraction, Natural, NonNegative, Positive, Section, Share, suggestion
+from raylm.settings.section import Count, Fraction, Natural, NonNegative, Positive, Section, Share, Switch, suggestion
 
 # How the stream of tokens is cut into training sequences. docs/data.md describes each layout.
 SequenceLayout = Literal["windows", "pieces", "documents"]
@@ -99,6 +99,14 @@ class GPTSettings(ModelSettings):
     """Soft-cap the logits with tanh, so that they stay between minus and plus this value."""
     vocab_multiple: Count = 1
     """Pad the vocabulary to a multiple of this, which is faster on GPUs. The padding ids are never sampled."""
+    value_embeddings: Switch = None
+    """In the last block and every second one before it, add a token embedding of its own to the attention's values."""
+    residual_weights: Switch = None
+    """Before each block, rescale the residual stream and add the embeddings to it, with two learned weights."""
+    token_shift: Switch = None
+    """Add a learned fraction of the previous position to the input of each attention layer and each MLP."""
+    bigram_rows: Count | None = None
+    """Add an embedding of each pair of neighbouring tokens, from a hash table with this many rows."""
 
     adjustable = frozenset({"dropout"})
 

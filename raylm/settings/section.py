@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Annotated, Any, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from raylm.errors import UserError
@@ -38,6 +38,8 @@ NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]  # A fraction that may be 1.
 Fraction = Annotated[float, Field(ge=0, lt=1)]  # A fraction that must stay below 1.
 Name = Annotated[str, Field(min_length=1)]
+# An option that is off by default. False is stored as None, so that a run from before the option has the same settings.
+Switch = Annotated[bool | None, AfterValidator(lambda is_on: is_on or None)]
 
 
 def _closest(word: str, known: Iterable[str]) -> str | None:

@@ -10,26 +10,14 @@ from typing import Any
 import torch
 
 from raylm.errors import UserError
+from raylm.settings import gpus
 from raylm.settings.config import Config
 from raylm.training.distributed import ProcessGroup
 
 DTYPES = {"fp32": torch.float32, "fp64": torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16}
 MIXED_PRECISIONS = ("bf16", "fp16")
 
-# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The key is the device's full name, since variants of a chip differ.
-GPU_TFLOPS = {
-    "NVIDIA H200": 989.0,
-    "NVIDIA H100 80GB HBM3": 989.0,
-    "NVIDIA H100 PCIe": 756.0,
-    "NVIDIA A100-SXM4-40GB": 312.0,
-    "NVIDIA A100-SXM4-80GB": 312.0,
-    "NVIDIA A100-PCIE-40GB": 312.0,
-    "NVIDIA A100 80GB PCIe": 312.0,
-    "NVIDIA L40S": 362.0,
-    "NVIDIA L4": 121.0,
-    "Tesla T4": 65.0,
-}
-# Any other device's peak is measured on square matrices of this size, which are large enough to saturate it.
+# The peak speed of a device that `raylm.settings.gpus` lacks is measured on square matrices that saturate it.
 PROBE_MATRIX_SIZE = {"cuda": 8192, "cpu": 768}
 PROBE_SECONDS = 0.3  # Long enough to outlast a warm-up or a moment on a busy core.
 
@@ -103,9 +91,9 @@ def torch_settings(device: torch.device, threads: int | None) -> Iterator[None]:
 
 def peak_flops(device: torch.device, precision: str) -> float:
     """The device's peak FLOP/s, which is the denominator of MFU. On a CPU, it is the peak of this process's threads."""
-    name = device_name(device)
-    if precision in MIXED_PRECISIONS and name in GPU_TFLOPS:
-        return GPU_TFLOPS[name] * 1e12
+    gpu = gpus.lookup(device_name(device))
+    if gpu and precision in MIXED_PRECISIONS:
+        return gpu.half_tflops * 1e12
     return _measure_peak_flops(device, precision, torch.get_num_threads())
 
 

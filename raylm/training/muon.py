@@ -46,7 +46,7 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        stacks = [stack for group in self.param_groups for stack in _stacks_of(group)]
+        stacks = [stack for group in self.param_groups for stack in stacks_of(group)]
         for stack_by_owner in assign_owners(stacks, self.process_group.world_size):
             # Every rank computes its own update before it waits for any other.
             updates = {owner: self._make_update(stack, owner) for owner, stack in stack_by_owner.items()}
@@ -88,7 +88,7 @@ def assign_owners(stacks: list[Stack], world_size: int) -> Iterator[dict[int, St
         ranks.reverse()
 
 
-def _stacks_of(group: dict[str, Any]) -> Iterator[Stack]:
+def stacks_of(group: dict[str, Any]) -> Iterator[Stack]:
     by_shape = defaultdict(list)
     for matrix in group["params"]:
         if matrix.grad is not None:

@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raylm.models.family import Batch, Family, Outcome, State
-from raylm.ops.dispatch import device_type, use_fast_path
+from raylm.ops.dispatch import device_type, is_simulating, use_fast_path
 from raylm.settings.config import TrainSettings
 from raylm.training import hardware
 from raylm.training.distributed import ProcessGroup
@@ -28,7 +28,8 @@ Objective = Callable[[Batch, State], Outcome]
 
 def prepare_model(model: Family, settings: TrainSettings, device: torch.device, precision: str) -> Family:
     # Mixed precision is autocast over float32 weights, so only fp64 changes the weights' type.
-    model.to(device, torch.float64 if precision == "fp64" else torch.float32)
+    if not is_simulating():  # Fake tensors cannot be moved, and need not be.
+        model.to(device, torch.float64 if precision == "fp64" else torch.float32)
     wants_compile = device_type(device) == "cuda" if settings.compile == "auto" else settings.compile
     with hardware.autocast(device, precision):
         should_compile = wants_compile and use_fast_path("compile", next(model.parameters()))

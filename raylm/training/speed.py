@@ -2,9 +2,11 @@
 
 import gc
 import math
+import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +24,7 @@ from raylm.training.step import Signals, StepResult, TrainStep
 WARMUP_STEPS = 2  # The first step compiles and creates the optimizer's state. The second may still compile.
 MIN_TIMED_STEPS = 3
 MIN_TIMED_SECONDS = 2.0
+STDERR = 2
 LR_SCALE = 0.01  # As early in a warm-up, so that random targets cannot make a run diverge.
 
 
@@ -100,12 +103,25 @@ class RandomSteps:
 
 def _peak_cpu_growth(work: Callable[[], object]) -> int:
     """Torch keeps no statistics of CPU memory, but its profiler records each allocation and release."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with _without_native_logging(), profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
     assert profiler.profiler is not None
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return int(np.cumsum([0, *(event.nbytes() for event in events)]).max())
+
+
+@contextmanager
+def _without_native_logging() -> Iterator[None]:
+    """The profiler's C++ code writes notes to standard error, and has no switch for that once torch is imported."""
+    original = os.dup(STDERR)
+    with open(os.devnull, "wb") as null:
+        os.dup2(null.fileno(), STDERR)
+    try:
+        yield
+    finally:
+        os.dup2(original, STDERR)
+        os.close(original)
 
 
 def measure_speed(config: Config, blueprint: Blueprint, process_group: ProcessGroup) -> Speed:

@@ -1,0 +1,107 @@
+"""The part of `raylm plan` that depends on the hardware: peak memory, whether it fits a GPU, and hours."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+from raylm.errors import UserError
+from raylm.models.blueprint import Blueprint
+from raylm.settings.config import Config
+from raylm.settings.gpus import GPU
+from raylm.training import simulation
+from raylm.training.hardware import MIXED_PRECISIONS
+
+# The CUDA context, the libraries' workspaces and fragmentation take the rest of a GPU's memory.
+USABLE_MEMORY_FRACTION = 0.9
+ASSUMED_MFU = 0.4  # Usual for a compiled, dense Transformer. The other families reach less.
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """A run on workers that each have one `gpu`, or on CPUs if that is None."""
+
+    config: Config
+    blueprint: Blueprint
+    gpu: GPU | None
+
+    @property
+    def precision(self) -> str:
+        requested = self.config.train.precision
+        has_bf16 = self.gpu is not None and self.gpu.has_bf16
+        if self.gpu and requested == "bf16" and not has_bf16:
+            raise UserError(f"train.precision=bf16, but the {self.gpu.name} lacks it. Use train.precision=fp16.")
+        if requested == "auto":
+            return "bf16" if has_bf16 else "fp32"
+        return requested
+
+    @property
+    def requested_workers(self) -> int:
+        """`auto` depends on the cluster, so it counts as one worker. A range counts as its maximum."""
+        workers = self.config.cluster.workers
+        if isinstance(workers, tuple):
+            return workers[1]
+        return 1 if workers == "auto" else max(1, workers)
+
+    @property
+    def workers(self) -> int:
+        return min(self.requested_workers, self.config.worker_limit().workers)
+
+    @property
+    def sequences_per_worker(self) -> int:
+        train = self.config.train
+        if train.micro_batch_size and self.config.has_fixed_micro_batches:
+            micro_batches = math.ceil(train.batch_size / train.micro_batch_size / self.workers)
+            return min(train.batch_size, micro_batches * train.micro_batch_size)
+        return math.ceil(train.batch_size / self.workers)
+
+    @property
+    def micro_batch_size(self) -> int:
+        return min(self.config.train.micro_batch_size or self.sequences_per_worker, self.sequences_per_worker)
+
+    @property
+    def usable_bytes(self) -> int:
+        assert self.gpu is not None
+        return round(USABLE_MEMORY_FRACTION * self.gpu.memory_gb * 1e9)
+
+    def peak_memory_bytes(self, micro_batch_size: int) -> int:
+        train = self.config.train.model_copy(update={"precision": self.precision})
+        counts = simulation.count_step(
+            self.config.model_copy(update={"train": train}),
+            self.blueprint,
+            self.gpu,
+            micro_batch_size=micro_batch_size,
+            sequences=self.sequences_per_worker,
+            workers=self.workers,
+        )
+        return counts.peak_memory_bytes
+
+    def largest_micro_batch(self, peak_as_set: int) -> int:
+        """Return the largest micro-batch that fits, up to a worker's part of the batch, or 0 if none does."""
+
+        @cache
+        def peak(size: int) -> int:
+            return peak_as_set if size == self.micro_batch_size else self.peak_memory_bytes(size)
+
+        fitting = self.micro_batch_size if peak_as_set <= self.usable_bytes else 1
+        too_large = self.sequences_per_worker if peak_as_set <= self.usable_bytes else self.micro_batch_size
+        if peak(too_large) <= self.usable_bytes:
+            return too_large
+        if peak(fitting) > self.usable_bytes:
+            return 0
+
+        # Memory grows almost linearly with the size, so interpolating finds the limit in a few simulations.
+        while too_large - fitting > 1:
+            fraction = (self.usable_bytes - peak(fitting)) / (peak(too_large) - peak(fitting))
+            size = fitting + max(1, math.floor(fraction * (too_large - fitting)))
+            if peak(size) <= self.usable_bytes:
+                fitting = size
+            else:
+                too_large = size
+        return fitting
+
+    def hours(self, flops: float, mfu: float) -> float | None:
+        """Return the time in training steps. The table of GPUs has no speed for fp64."""
+        if self.gpu is None or self.precision == "fp64":
+            return None
+        tflops = self.gpu.half_tflops if self.precision in MIXED_PRECISIONS else self.gpu.float32_tflops
+        return flops / (mfu * tflops * 1e12 * self.workers) / 3600

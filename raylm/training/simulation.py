@@ -1,0 +1,121 @@
+"""Following a real training step on fake tensors, which have shapes and types but no memory or values.
+
+This counts a step's peak memory for any device, on any machine and in seconds. The step takes that device's fast paths.
+It is not compiled, and compiling usually needs less memory. The workspaces of cuBLAS and NCCL are not counted.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from raylm.models.blueprint import Blueprint
+from raylm.models.family import Sums
+from raylm.ops import dispatch
+from raylm.settings.config import Config
+from raylm.settings.gpus import GPU
+from raylm.training.distributed import ProcessGroup
+from raylm.training.optimizers import OPTIMIZERS
+from raylm.training.speed import LR_SCALE, random_sequences
+from raylm.training.step import TrainStep
+
+# A model that reads a tensor's values, or whose shapes depend on them, cannot be followed without the values.
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+
+
+class StepCounts(NamedTuple):
+    peak_memory_bytes: int
+    host_reads: int  # How often an update makes the host wait for the device.
+
+
+class MemoryCounter(TorchDispatchMode):
+    """Adds up the sizes of all tensors that were made under it and are still alive."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.current = 0
+        self.peak = 0
+        self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for output in tree_leaves(result):
+            if isinstance(output, Tensor):
+                self._count(output.untyped_storage())
+        return result
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        if storage in self._seen:  # It belongs to a view, or to the input of an in-place operation.
+            return
+        self._seen.add(storage)
+        self.current += storage.nbytes()
+        self.peak = max(self.peak, self.current)
+        weakref.finalize(storage, self._release, storage.nbytes())
+
+    def _release(self, size: int) -> None:
+        self.current -= size
+
+
+@dataclass(frozen=True)
+class _SimulatedGroup(ProcessGroup):
+    """Stands in for a step's copy from the device. Any other attempt to read a fake tensor raises an error."""
+
+    memory: MemoryCounter = field(default_factory=MemoryCounter)
+    peaks_at_reads: list[int] = field(default_factory=list)
+
+    def all_reduce_sums(self, sums: Sums) -> Sums:
+        self.peaks_at_reads.append(self.memory.peak)
+        # A fake tensor that is made from a Python number remembers its value.
+        return {key: torch.tensor(1.0) if value.ndim == 0 else value for key, value in sums.items()}
+
+
+@contextmanager
+def simulating(gpu: GPU | None) -> Iterator[None]:
+    """A block in which ops choose the paths of this GPU, or of a CPU, and read no values."""
+    paths = dispatch.simulating("cuda", gpu.generation) if gpu else dispatch.simulating("cpu")
+    with paths, torch.random.fork_rng(devices=[]):
+        yield
+
+
+def count_step(
+    config: Config, blueprint: Blueprint, gpu: GPU | None, *, micro_batch_size: int, sequences: int, workers: int = 1
+) -> StepCounts:
+    """Follow one update on a worker that has `sequences` of the batch. `train.precision` must not be "auto"."""
+    # From the second micro-batch on, the gradients are already there, so any later one needs the same memory.
+    batch_size = min(sequences, 2 * micro_batch_size)
+    changes: dict[str, Any] = {"batch_size": batch_size, "micro_batch_size": micro_batch_size, "compile": False}
+    is_fp64 = config.train.precision == "fp64"
+    if is_fp64:
+        changes["precision"] = "fp32"  # It is the same step, with half the bytes.
+    train = config.train.model_copy(update=changes)
+    # The 8-bit optimizer's kernels need real tensors. It differs from AdamW only in the size of its state.
+    is_8bit = config.optim.name == "adamw8bit"
+    optim = config.optim.model_copy(update={"name": "adamw"}) if is_8bit else config.optim
+    config = config.model_copy(update={"train": train, "optim": optim})
+
+    group = _SimulatedGroup()
+    fake_tensors = FakeTensorMode(allow_non_fake_inputs=True)
+    with simulating(gpu):
+        with fake_tensors, group.memory:
+            train_step = TrainStep(blueprint.build(), config, group)
+        first_update = train_step.load(random_sequences(config, blueprint), step=0)[0]
+        with fake_tensors, group.memory:
+            group.memory.peak = group.memory.current
+            before_step = group.memory.current
+            train_step.step([first_update], step=0, lr_scale=LR_SCALE)
+
+    # The first step creates the optimizer's state. In every later one, it is there during the backward pass too.
+    optimizer_state = group.memory.current - before_step
+    peak = max(group.peaks_at_reads[0] + optimizer_state, group.memory.peak)
+    if is_8bit:
+        peak -= round(optimizer_state * (1 - OPTIMIZERS["adamw8bit"].state_bytes / OPTIMIZERS["adamw"].state_bytes))
+    if workers > 1:  # DDP keeps a second copy of the gradients, in its buckets.
+        peak += sum(parameter.nbytes for parameter in train_step.parameters if parameter.requires_grad)
+    return StepCounts(peak_memory_bytes=2 * peak if is_fp64 else peak, host_reads=len(group.peaks_at_reads))
