@@ -27,6 +27,7 @@ from raylm.settings import recipe
 from raylm.settings.config import Config
 from raylm.training import hardware
 from raylm.training.distributed import ProcessGroup
+from raylm.training.parallelize import Parallel
 from raylm.training.step import TrainStep
 from raylm.vocabulary import Vocabulary
 
@@ -110,7 +111,7 @@ def _compare_with_transformers(bench: Bench, settings: dict[str, Any], to_layout
     baseline_config = transformers.AutoConfig.for_model(**to_layout(model)[0])
     baseline = transformers.AutoModelForCausalLM.from_config(baseline_config).to(bench.device)
     baseline_optimizer = torch.optim.AdamW(baseline.parameters(), lr=TRANSFORMERS_LR)
-    train_step = TrainStep(model, config, ProcessGroup(hardware.local_device(bench.device)))
+    train_step = TrainStep(Parallel(model, config, ProcessGroup(hardware.local_device(bench.device))))
 
     sequences = np.random.default_rng(0).integers(VOCAB_SIZE, size=(BATCH_SIZE, SEQ_LEN + 1))
     ids = torch.tensor(sequences[:, :-1], device=bench.device)
@@ -208,7 +209,7 @@ def _show_mfu(bench: Bench, recipe_name: str) -> None:
     config = recipe.load(config, {"train.batch_size": batch_size})
     vocab_size = config.data.vocab_size or CHAR_VOCAB_SIZE
     model = _build_model(config, vocab_size, config.data.seq_len)
-    train_step = TrainStep(model, config, ProcessGroup(hardware.local_device(bench.device)))
+    train_step = TrainStep(Parallel(model, config, ProcessGroup(hardware.local_device(bench.device))))
 
     # This is the longest sequence that every family takes, because the denoiser adds a start token of its own.
     length = config.data.seq_len - 1

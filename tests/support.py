@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from concurrent.futures import ProcessPoolExecutor
@@ -87,11 +88,23 @@ def write_jsonl(path, documents, field="text"):
 
 
 def weights(folder):
+    """A model folder's weights as the safetensors library reads them, or a checkpoint's as torch's own tools do."""
     from safetensors.torch import load
 
     from raylm.storage import Place
 
-    return load((Place.of(folder) / "model.safetensors").read())
+    file = Place.of(folder) / "model.safetensors"
+    return load(file.read()) if file.exists() else checkpoint_tensors(folder, "model/")
+
+
+def checkpoint_tensors(folder, prefix):
+    import torch
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    with tempfile.NamedTemporaryFile() as file:
+        dcp_to_torch_save(str(folder), file.name)
+        tensors = torch.load(file.name, weights_only=True)
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def assert_same_weights(one, other, tolerance=0.0):

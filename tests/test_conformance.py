@@ -8,6 +8,7 @@ import raylm
 from raylm.models.family import Cache
 from raylm.ops.wkv import wkv_plain
 from raylm.training.distributed import ProcessGroup
+from raylm.training.parallelize import Parallel
 from raylm.training.step import TrainStep
 from tests.support import FAMILIES, assert_same_weights, column, random_ids, random_model, results
 
@@ -61,7 +62,7 @@ def test_very_unequal_sequences_are_weighted_by_their_targets(workshop, family):
     for size in (8, 2, 1):
         changes = FP64 | WITHOUT_NOISE.get(family, {}) | {"train.batch_size": 8, "train.micro_batch_size": size}
         job = workshop.job(family, changes)
-        train_step = TrainStep(job.blueprint.build(), job.config, ProcessGroup())
+        train_step = TrainStep(Parallel(job.blueprint.build(), job.config, ProcessGroup()))
         result = train_step.step(train_step.load(rows, 0), 0, 1.0)
         outcomes.append([float(result.sums["loss"]), float(result.sums["targets"]), *result.grad_norms])
     assert outcomes[0][1] == 71

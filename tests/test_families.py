@@ -16,8 +16,16 @@ from raylm.models.sampling import sample_tokens
 from raylm.models.srcn import SRCN
 from raylm.settings.families import RWKV7Settings
 from raylm.settings.sampling import Filling, Sampling
-from raylm.training.weights import read_tensors
-from tests.support import assert_same_weights, column, random_ids, random_model, results, weights, write_jsonl
+from tests.support import (
+    assert_same_weights,
+    checkpoint_tensors,
+    column,
+    random_ids,
+    random_model,
+    results,
+    weights,
+    write_jsonl,
+)
 
 
 class TestSampling:
@@ -83,8 +91,8 @@ class TestMoE:
             before, after = (weights(run.checkpoints.of(at).place.path) for at in (step, step + 3))
             moved = {name for name in before if not torch.equal(before[name], after[name])}
             assert {name for name in before if "routed" not in name or f"routed.{active}." in name} == moved
-        state = torch.load(run.checkpoints.of(12).place.path + "/optimizer.pt", weights_only=True)
-        assert [state[f"blocks.1.mlp.routed.{n}.up.weight"]["step"] for n in range(3)] == [6, 3, 3]
+        state = checkpoint_tensors(run.checkpoints.of(12).place, "optimizer/")
+        assert [state[f"blocks.1.mlp.routed.{n}.up.weight/step"] for n in range(3)] == [6, 3, 3]
         assert run.report["val"]["active_expert_loss"] != run.report["val"]["loss"]
 
     @pytest.mark.parametrize("rotation_steps", [0, 2])
@@ -247,8 +255,8 @@ class TestSRCN:
     def test_each_window_is_an_update_and_every_rows_threshold_is_kept(self, workshop):
         run = workshop.trained("srcn", workers=2)
         last = run.checkpoints.of(12).place
-        assert torch.load(last.path + "/optimizer.pt", weights_only=True)["strengths"]["step"] == 12 * 3
-        thresholds = read_tensors(last / "rows.safetensors")["threshold"]
+        assert checkpoint_tensors(last, "optimizer/")["strengths/step"] == 12 * 3
+        thresholds = checkpoint_tensors(last, "carried/")["threshold"]
         assert len(thresholds.flatten(1).unique(dim=0)) == 7
         assert torch.equal(weights(run.final)["threshold"], thresholds.mean(0))
         assert all(0 < rate < 0.5 for rate in column(run, "srcn/spike_rate"))

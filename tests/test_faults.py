@@ -7,9 +7,7 @@ import pickle
 import resource
 import shutil
 import signal
-import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,9 +17,9 @@ import raylm
 from raylm.artifacts.run import Run
 from raylm.data.dataset import Dataset
 from raylm.errors import StorageError, UserError
-from raylm.storage import Place, digest, lock
+from raylm.storage import Place, digest
 from tests.clusters import Gates, raylm_command
-from tests.support import assert_same_weights, free_port, results, work
+from tests.support import ROOT, assert_same_weights, free_port, results, work
 
 OFTEN = {"train.checkpoint_every": 2}
 
@@ -35,7 +33,7 @@ def halve(file):
 
 
 @pytest.mark.parametrize("damage", [halve, Path.unlink], ids=["halved", "missing"])
-@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "manifest.json"])
+@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "manifest.json"])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_used(workshop, name, damage):
     """Step 10 is newer than step 8, though its name sorts first."""
     run = workshop.train(changes=OFTEN, stop_at=10)
@@ -111,13 +109,23 @@ def reseal(checkpoint, **changes):
 
 
 def test_nothing_is_loaded_through_unrestricted_pickle(workshop):
+    run = workshop.train(stop_at=2)
+    (run.checkpoints.of(2).place / ".metadata").write(pickle.dumps(Trap()))
+    reseal(run.checkpoints.of(2))
+    with pytest.raises(UserError, match="mkdir has no place"):
+        workshop.train(run=run)
+    assert not Path("sprung").exists()
+
+
+def test_nor_is_anything_in_a_checkpoint_of_format_1():
     import torch
 
-    run = workshop.train(stop_at=2)
-    torch.save(Trap(), run.checkpoints.of(2).place.path + "/optimizer.pt")
-    reseal(run.checkpoints.of(2))
+    shutil.copytree(ROOT / "tests/stored/v1", ".", dirs_exist_ok=True)
+    checkpoint = Run(Place.of("gpt")).checkpoints.of(4)
+    torch.save(Trap(), checkpoint.place.path + "/optimizer.pt")
+    reseal(checkpoint)
     with pytest.raises(pickle.UnpicklingError):
-        workshop.train(run=run)
+        raylm.pretrain("gpt/config.yaml", "data.path=dataset", "data.cache_dir=cache", "run.dir=gpt")
     assert not Path("sprung").exists()
 
 
@@ -146,46 +154,6 @@ def test_paths_that_a_worker_cannot_see_are_reported_before_training(workshop):
         with pytest.raises(UserError, match=r"elsewhere cannot be seen from the node .* RAYLM_STORAGE"):
             work(replace(job, **blind))
     assert not Path("elsewhere").exists()
-
-
-def test_a_run_on_s3_stops_resumes_and_prunes(workshop, s3, monkeypatch):
-    monkeypatch.setenv("RAYLM_NODE_CACHE", "node")
-    changes = OFTEN | {"run.dir": s3("faults/run"), "data.cache_dir": s3("faults/cache"), "model.mlp_width": 20_000}
-    changes |= {"train.steps": 5, "train.micro_batch_size": None}  # Files of 15 MB and more take several parts.
-    run = workshop.train(changes=changes, stop_at=3)
-    (run.checkpoints.of(3).place / "optimizer.pt").write(b"torn")
-    raylm.pretrain(workshop.config(changes=changes))
-    assert steps_kept(run) == [4, 5] and [record["step"] for record in run.metrics] == [1, 2, 3, 4, 5]
-    local = {key: value for key, value in changes.items() if "s3:" not in str(value)}
-    assert_same_weights(run.final, workshop.train(changes=local).final)
-
-
-@pytest.mark.parametrize("store", ["disk", "s3"])
-def test_a_second_holder_is_refused_until_the_first_lets_go(store, request):
-    folder = Place.of(request.getfixturevalue("s3")("locks/one") if store == "s3" else "folder")
-    with lock.locked(folder):
-        assert lock.is_locked(folder)
-        with pytest.raises(lock.Busy), lock.locked(folder):
-            pass
-    assert not lock.is_locked(folder)
-
-
-def test_a_lease_lasts_as_long_as_its_holder(s3, monkeypatch):
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 1.5)
-    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.2)
-    folder = Place.of(s3("locks/two"))
-
-    def held_by(host):
-        (folder / lock.LOCK).write_json({"token": "theirs", "host": host, "pid": 2**22 + 1, "renewed": time.time()})
-
-    for host in (socket.gethostname(), "another"):
-        held_by(host)
-        with lock.locked(folder):
-            assert (folder / lock.LOCK).read_json()["pid"] == os.getpid()
-    held_by("another")
-    with ThreadPoolExecutor() as pool, pytest.raises(lock.Busy):
-        pool.submit(lambda: (time.sleep(0.4), held_by("another")))
-        lock.locked(folder).__enter__()
 
 
 @pytest.mark.slow

@@ -12,7 +12,6 @@ import pytest
 from raylm.data.build import packing
 from raylm.data.read import documents as reader
 from raylm.errors import UserError
-from raylm.storage import Place
 from tests.support import documents, prepared, sentences, small_units, stream, write_jsonl
 from tests.test_tokenizers import write_word_tokenizer
 
@@ -202,18 +201,3 @@ def test_a_newer_format_is_refused_by_name():
     Path(dataset.path, "manifest.json").write_text(json.dumps(dataset.manifest | {"version": 99}))
     with pytest.raises(UserError, match="data set of format version 99"):
         prepared(dataset.path)
-
-
-def test_shards_on_s3_are_copied_to_a_node_once_and_checked(s3, monkeypatch):
-    monkeypatch.setenv("RAYLM_NODE_CACHE", "node")
-    dataset = prepared(write_jsonl("a.jsonl", ["one", "two"]), cache_dir=s3("prepared"))
-    dataset.fetch()
-    (shard,) = dataset.mapped("train", "")
-    assert bytes(shard.tokens[:3].tolist()) == b"one"
-
-    # Damage in the bucket goes unnoticed for as long as the node has its own copy.
-    (dataset.place / dataset.shards[0].path).write(b"damaged")
-    dataset.fetch()
-    Place.of("node").remove()
-    with pytest.raises(UserError, match="damaged"):
-        dataset.fetch()

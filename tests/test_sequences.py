@@ -1,6 +1,7 @@
 """How shards are cut into sequences, and the order in which training draws those."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raylm.data.order import BLOCK_SIZE, SequenceOrder, permute
-from raylm.data.sequences import make_sequences
+from raylm.data.sequences import Chunking, DocumentChunks, Windows
 from raylm.data.shards import ShardData
 
 # For each of several shards, the lengths of its documents.
@@ -26,8 +27,28 @@ def numbered_shards(lengths):
     return shards
 
 
+class InMemory(list):
+    """Serves shards as a `ShardReader` does."""
+
+    @property
+    def entries(self):
+        return [SimpleNamespace(tokens=len(shard.tokens)) for shard in self]
+
+    def start_of(self, index, count):
+        return self[index].tokens[:count]
+
+
 def all_sequences(lengths, layout, seq_len, stride=None, held_out=False):
-    sequences = make_sequences(numbered_shards(lengths), layout, seq_len, stride=stride, held_out=held_out)
+    shards = InMemory(numbered_shards(lengths))
+    chunking = Chunking.of(layout, seq_len)
+    if chunking:
+        counts = [(chunking.chunks_per_document(shard).sum(), len(shard.offsets) - 1) for shard in shards]
+        sequences = DocumentChunks(shards, chunking, counts)
+    else:
+        sequences = Windows(shards, length=seq_len, stride=seq_len if held_out else stride, keep_remainder=held_out)
+
+    for shard, first, stop in zip(shards, sequences.shard_starts, sequences.shard_starts[1:], strict=False):
+        assert all(sequences[index][0] in shard.tokens for index in range(first, stop))
     return [sequences[index].tolist() for index in range(len(sequences))]
 
 
@@ -76,8 +97,36 @@ def test_a_permutation_visits_each_index_once(size, seed):
     assert sorted(permute(np.arange(size), size, [seed])) == list(range(size))
 
 
+def order_of(sizes, weights, seed):
+    return SequenceOrder([np.array([0, size]) for size in sizes], weights, seed)
+
+
+@given(counts=st.lists(st.integers(0, 9), min_size=1, max_size=30).filter(any), window=st.integers(1, 8))
+def test_windows_of_shards_visit_each_sequence_once_and_keep_to_the_shards_they_announce(counts, window):
+    starts = np.cumsum([0, *counts])
+    size = sum(counts)
+    order = SequenceOrder([starts], [1], seed=3, window=window)
+    indices = [index for _, index in order.take(0, 3 * size)]
+    for epoch in range(3):
+        assert sorted(indices[epoch * size : (epoch + 1) * size]) == list(range(size))
+    for position, index in enumerate(indices):
+        near = order.sources[0].shards_near(position)
+        assert starts.searchsorted(index, "right") - 1 in near[:window]
+        assert len(near) <= 2 * window
+
+    if np.count_nonzero(counts) <= window:
+        assert order.take(0, size) == order_of([size], [1], seed=3).take(0, size)
+
+
+def test_each_epoch_brings_other_shards_together():
+    order = SequenceOrder([np.arange(0, 6401, 100)], [1], seed=0, window=8)
+    first, second = ([index // 100 for _, index in order.take(start, 100)] for start in (0, 6400))
+    assert len(set(first)) == len(set(second)) == 8
+    assert len(set(first) & set(second)) < 4
+
+
 def test_each_epoch_has_a_new_order():
-    indices = [index for _, index in SequenceOrder(sizes=[1000], weights=[1], seed=1).take(0, 2000)]
+    indices = [index for _, index in order_of(sizes=[1000], weights=[1], seed=1).take(0, 2000)]
     first_epoch = indices[:1000]
     second_epoch = indices[1000:]
     assert sorted(first_epoch) == sorted(second_epoch) == list(range(1000))
@@ -88,18 +137,18 @@ def test_each_epoch_has_a_new_order():
 
 
 def test_any_position_is_reached_at_once():
-    order = SequenceOrder(sizes=[1000], weights=[1], seed=1)
+    order = order_of(sizes=[1000], weights=[1], seed=1)
     start = BLOCK_SIZE - 6  # The twelve entries from here lie in two blocks.
     entries = order.take(start, 12)
     assert entries == order.take(0, start + 1000)[start : start + 12]
-    assert entries != SequenceOrder(sizes=[1000], weights=[1], seed=2).take(start, 12)
+    assert entries != order_of(sizes=[1000], weights=[1], seed=2).take(start, 12)
 
-    huge = SequenceOrder(sizes=[10**12], weights=[1], seed=0)
+    huge = order_of(sizes=[10**12], weights=[1], seed=0)
     assert len(set(huge.take(10**13 + 5, 100))) == 100
 
 
 def test_a_mixture_keeps_its_weights_closely_and_each_source_its_epochs():
-    order = SequenceOrder(sizes=[30, 500, 7], weights=[6, 3, 1], seed=0)
+    order = order_of(sizes=[30, 500, 7], weights=[6, 3, 1], seed=0)
     entries = order.take(0, 12_000)
     for start in (0, 777, 9_950):
         counts = Counter(source for source, _ in entries[start : start + 100])

@@ -14,7 +14,7 @@ from raylm.settings.config import OptimSettings
 from raylm.training.events import Notice
 from raylm.training.prefetch import prefetched
 from raylm.training.schedule import lr_scale
-from tests.support import assert_same_weights, column, results, sentences, weights, write_jsonl
+from tests.support import assert_same_weights, checkpoint_tensors, column, results, sentences, weights, write_jsonl
 
 
 @pytest.mark.parametrize("workers", [2, 3])
@@ -212,8 +212,8 @@ def test_other_optimizers_and_precisions_learn_and_resume(workshop, changes):
     assert {tensor.dtype for tensor in weights(run.final).values()} == {torch.float32}
     assert run.report["precision"] == changes.get("train.precision", "fp32")
     if changes.get("optim.name") == "adamw8bit":
-        state = torch.load(run.checkpoints.of(12).place.path + "/optimizer.pt", weights_only=True)
-        assert "torch.uint8" in str(state["blocks.0.mlp.up.weight"])
+        state = checkpoint_tensors(run.checkpoints.of(12).place, "optimizer/blocks.0.mlp.up.weight/")
+        assert torch.uint8 in {tensor.dtype for tensor in state.values()}
 
 
 def test_fp16_finds_its_loss_scale_by_skipping(workshop, monkeypatch):

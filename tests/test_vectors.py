@@ -17,6 +17,7 @@ from raylm.settings.config import Config
 from raylm.settings.families import parse_model_settings
 from raylm.settings.sampling import Filling
 from raylm.training.distributed import ProcessGroup
+from raylm.training.parallelize import Parallel
 from raylm.training.step import TrainStep, Update
 from raylm.vocabulary import Vocabulary
 from tests.support import ROOT, SHARED
@@ -227,7 +228,7 @@ def test_srcn_trained_in_windows():
 
     vectors, model, batch = srcn()
     config = Config(optim=recipe.load("srcn-full").optim, train={"batch_size": len(batch.inputs)})
-    train_step, before = TrainStep(model, config, ProcessGroup()), vectors.under("weight.", SRCN_NAMES)
+    train_step, before = TrainStep(Parallel(model, config, ProcessGroup())), vectors.under("weight.", SRCN_NAMES)
     train_step.state = {"threshold": vectors["input.threshold"]}
     updates, losses = [], []
     for window in model.updates(list(vectors["input.tokens"].numpy()), None):

@@ -161,11 +161,12 @@ def test_a_stop_waits_for_its_checkpoint(workshop, in_background):
 
 
 def test_a_write_that_fails_in_the_background_ends_the_run(workshop, in_background, monkeypatch):
-    def full(*arguments):
-        raise OSError(errno.ENOSPC, "No space left on device")
+    def full_in_a_thread(file):
+        if threading.current_thread() is not threading.main_thread():
+            raise OSError(errno.ENOSPC, "No space left on device")
 
     run = workshop.train(stop_at=2)
-    monkeypatch.setattr(checkpointer, "write_model", full)
+    monkeypatch.setattr("raylm.storage.place._sync", full_in_a_thread)
     with pytest.raises(StorageError, match="No space left"):
         workshop.train(run=run)
     assert [checkpoint.step for checkpoint in run.checkpoints.all()] == [2] and not run.is_completed

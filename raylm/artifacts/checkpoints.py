@@ -1,24 +1,31 @@
-"""A run's checkpoints. Each is a model folder named `step-N`, with the files below added.
+"""A run's checkpoints. Each is a folder named `step-N`, with the small files of a model folder and its tensors.
 
-The manifest lists the hash of every other file, and a hash of itself. A checkpoint is whole if all of these match.
-Only a whole checkpoint is restored, so a crash during a save loses only the steps since the one before.
+In format 2, the tensors are a `torch.distributed.checkpoint`: each worker writes one part, `__RANK_0.distcp`, and
+`.metadata` says which part holds what. In format 1, they are in model.safetensors and the two files named below.
+
+The manifest is written last and seals the folder. It lists the hash of every other file, and a hash of itself. A
+checkpoint is whole if all of these match. Only a whole checkpoint is restored, so a crash during a save loses only the
+steps since the one before.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from raylm.errors import UserError, check_version
-from raylm.storage import Place, digest, to_json
+from raylm.storage import Place, digest
 
 FORMAT = "raylm checkpoint"
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
+UNSEALED = f"its {MANIFEST} is missing or damaged"
+SHUFFLE_KEY = "shuffle_shards"  # The key of `Job.shuffle_shards`, here and in run.json.
+RAY_INDEX = "checkpoint_manager_snapshot.json"  # In the run folder. `ray.train.Result.from_path` reads it.
+
+# The files of format 1.
 OPTIMIZER = "optimizer.pt"
 ROW_STATE = "rows.safetensors"  # The state that a recurrent family carries over steps, for each sequence of the batch.
 
@@ -33,6 +40,7 @@ class Progress:
     best_step: int | None = None  # The step with the lowest validation loss so far.
     best_loss: float | None = None
     counters: dict[str, Any] = field(default_factory=dict)  # The skipped updates and the fp16 loss scale.
+    other_seconds: dict[str, float] = field(default_factory=dict)  # See `raylm.training.wall_time`.
 
 
 @dataclass(frozen=True, order=True)
@@ -62,12 +70,30 @@ class Checkpoint:
         """What is wrong with the checkpoint, or None if it is whole. This reads and hashes every file."""
         manifest = self.manifest()
         if not manifest:
-            return f"its {MANIFEST} is missing or damaged"
-        for name, expected_hash in manifest["files"].items():
-            actual_hash = (self.place / name).digest()
-            if actual_hash != expected_hash:
-                return f"its {name} is {'damaged' if actual_hash else 'missing'}"
+            return UNSEALED
+        faults = (describe_fault(name, (self.place / name).digest(), hash) for name, hash in manifest["files"].items())
+        return next(filter(None, faults), None)
+
+    def seal(self, progress: Progress, file_hashes: dict[str, str], **record: Any) -> None:
+        """Write the manifest, after all other files. `record` adds keys to it."""
+        manifest = {
+            "format": FORMAT,
+            "version": VERSION,
+            "progress": asdict(progress),
+            **record,
+            "files": dict(sorted(file_hashes.items())),
+        }
+        (self.place / MANIFEST).write_json(manifest | {"hash": digest(manifest)})
+
+    def remove(self) -> None:
+        (self.place / MANIFEST).remove()  # The manifest goes first, so that a half-deleted one never looks whole.
+        self.place.remove()
+
+
+def describe_fault(name: str, actual_hash: str | None, expected_hash: str) -> str | None:
+    if actual_hash == expected_hash:
         return None
+    return f"its {name} is {'damaged' if actual_hash else 'missing'}"
 
 
 class Checkpoints:
@@ -101,21 +127,6 @@ class Checkpoints:
                 return checkpoint
         return None
 
-    @contextmanager
-    def writing(self, progress: Progress, identity: dict[str, Any], before_decay: bool) -> Iterator[Path]:
-        """Yield a temporary folder to fill. Then add the manifest and publish the folder as a checkpoint."""
-        with self.of(progress.step).place.publishing(MANIFEST) as folder:
-            yield folder
-            manifest = {
-                "format": FORMAT,
-                "version": VERSION,
-                "progress": asdict(progress),
-                "before_decay": before_decay,
-                "identity": identity,
-                "files": {file.name: Place.of(file).digest() for file in sorted(folder.iterdir())},
-            }
-            (folder / MANIFEST).write_bytes(to_json(manifest | {"hash": digest(manifest)}))
-
     def prune(self, newest: int, keep: int) -> None:
         """Delete all but the last `keep` checkpoints up to step `newest`, which must be whole.
 
@@ -130,6 +141,29 @@ class Checkpoints:
         branch_steps = {step for step, manifest in valid_manifests.items() if manifest["before_decay"]}
 
         for step in manifests.keys() - recent_steps - best_steps - branch_steps:
-            place = self.of(step).place
-            (place / MANIFEST).remove()  # The manifest goes first, so that a half-deleted checkpoint never looks whole.
-            place.remove()
+            self.of(step).remove()
+
+    def write_ray_index(self) -> None:
+        """List the sealed checkpoints and their metrics in the format of Ray Train's own list.
+
+        Ray Train would go on listing those that were pruned, and then refuse to open the run. raylm never reads this.
+        """
+        entries = []
+        for checkpoint in self.all():
+            manifest = checkpoint.manifest()
+            if manifest:
+                name = f"{self.folder.name}/{checkpoint.place.name}"
+                metrics = manifest.get("metrics", {"step": checkpoint.step})
+                entries.append({"checkpoint_dir_name": name, "metrics": metrics})
+        index = {
+            "checkpoint_results": entries,
+            "checkpoint_report_indices": list(range(1, len(entries) + 1)),
+            "current_report_index": len(entries),
+            "latest_checkpoint_result": entries[-1] if entries else None,
+            "pending_training_results": [],
+            "pending_validation_specs": [],
+            "validated_checkpoint_dir_names": [],
+            "timed_out_validation_checkpoint_dir_names": [],
+            "failed_validation_checkpoint_dir_names": [],
+        }
+        (self.folder.parent / RAY_INDEX).write_json(index)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import Any
 
 from raylm.artifacts.model_folder import ModelFolder
@@ -11,6 +12,7 @@ from raylm.data.dataset import Dataset
 from raylm.models.blueprint import Blueprint
 from raylm.settings.config import Config
 from raylm.storage import digest
+from raylm.storage.lock import Fence
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class Job:
     identity: dict[str, Any]  # The values that determine the result. A resume must have the same.
     provenance: dict[str, Any]
     origin: ModelFolder | None = None  # The weights that `train.init_from` or `train.resume_from` names.
+    # How many shards are shuffled together. It is None, which means all, for a run that began before there was a limit.
+    shuffle_shards: int | None = None
+    fence: Fence | None = None  # Proof that the driver still holds the run folder.
+    started_at: float = field(default_factory=time.time)  # When the command began to train this job.
 
     def validation_fingerprint(self) -> dict[str, str]:
         """Hashes that are equal for two runs if their validation metrics can be compared."""

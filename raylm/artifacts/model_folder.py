@@ -1,4 +1,4 @@
-"""A model folder: weights with all that it takes to use them. A run's `best/`, `final/` and checkpoints are such.
+"""A model folder: weights with all that it takes to use them. A run's `best/` and `final/` are such.
 
 config.json        the model's settings, vocabulary and sequence length
 model.safetensors  the weights
@@ -6,6 +6,7 @@ tokenizer.json     the tokenizer
 provenance.json    how the model was made
 family.py          the source code, if the family is a user's own
 
+A checkpoint serves as one too, although in format 2 its weights are in parts.
 `raylm.training.weights` writes these files and loads the weights, since that needs torch.
 """
 
@@ -28,7 +29,6 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 PROVENANCE = "provenance.json"
 SOURCE = "family.py"
-FILES = (CONFIG, WEIGHTS, PROVENANCE, SOURCE, tokenizer.FILE)
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,3 @@ class ModelFolder:
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.read(self.place, self.blueprint.vocabulary)
-
-    def copy_to(self, target: Place) -> None:
-        """Copy the files of a model folder only. A checkpoint's optimizer state is left out."""
-        with target.publishing(CONFIG) as draft:
-            for name in FILES:
-                if (self.place / name).exists():
-                    (self.place / name).copy_to(Place.of(draft) / name)

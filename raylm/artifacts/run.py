@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from raylm.artifacts.checkpoints import Checkpoints
+from raylm.artifacts.checkpoints import SHUFFLE_KEY, Checkpoints
 from raylm.artifacts.metrics_log import read_records
 from raylm.errors import RaylmError, UserError, check_version
 from raylm.storage import Place
@@ -126,6 +126,7 @@ class Run:
                 "created": datetime.now(UTC).isoformat(timespec="seconds"),
                 "identity": job.identity,
                 FINGERPRINT_KEY: job.validation_fingerprint(),
+                SHUFFLE_KEY: job.shuffle_shards,
             }
             (self.place / RECORD).write_json(record)
         self.config_file.write(job.config.to_yaml().encode())
@@ -137,6 +138,8 @@ class Run:
 
     def nearest_sibling(self, identity: dict[str, Any]) -> tuple[Run, list[str]] | None:
         """The run in the same parent folder that differs least from this identity, with the differences."""
+        if self.place.scheme in ("gs", "gcs"):
+            return None  # Listing the parent would list every object below it, which may be the whole bucket.
         candidates = []
         for place in self.place.parent.children()[-MAX_SIBLINGS_COMPARED:]:
             sibling = Run(place)

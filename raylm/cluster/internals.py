@@ -20,10 +20,8 @@ from ray._private import ray_constants, state
 from ray._private.node import Node
 
 from raylm.cluster import reaper
-from raylm.storage import Place
 
 _DEFAULT_MAX_WORKERS = 2  # What Ray's cluster launcher assumes if a cluster file has no `max_workers`.
-_CHECKPOINT_LIST = "checkpoint_manager_snapshot.json"  # Ray Train writes this file into the run folder.
 
 
 class NodeType(NamedTuple):
@@ -85,23 +83,19 @@ def skip_controller_teardown() -> Any:
 
     Those destructors can deadlock after training has ended, and the process then stays for ever. Ray's public
     `UserCallback` has no hook that is sure to be called.
+
+    The controller also stops writing its list of checkpoints, which raylm writes instead. Ray's would name pruned
+    checkpoints, and an outage of the store while it is written would end the workers.
     """
     from ray.train.v2._internal.execution.callback import ControllerCallback
+    from ray.train.v2._internal.execution.checkpoint.checkpoint_manager import CheckpointManager
 
     class SkipTeardown(ControllerCallback):
         def after_controller_start(self, train_run_context: Any) -> None:
             atexit.register(os._exit, 0)
+            CheckpointManager._write_state_to_storage = lambda self: None  # type: ignore[method-assign]
 
     return SkipTeardown()
-
-
-def forget_reported_checkpoints(run_folder: Place) -> None:
-    """Delete Ray Train's own list of a run's checkpoints.
-
-    raylm resumes from the checkpoints on disk and never reads this list. A half-written or outdated one would keep
-    Ray Train from starting.
-    """
-    (run_folder / _CHECKPOINT_LIST).remove()
 
 
 def draining_nodes() -> set[str]:

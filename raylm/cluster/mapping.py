@@ -12,6 +12,8 @@ import ray.data
 from raylm.cluster.resources import WorkerResources
 from raylm.errors import RaylmError
 
+TASK_MEMORY_BYTES = 1 << 30  # What a packing task needs at most. Ray then starts no more of them than a node can hold.
+
 
 def map_in_order(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
     """Yield `function(item)` for each item, in the items' order."""
@@ -26,7 +28,8 @@ def map_in_order(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterat
     dataset.context.execution_options.preserve_order = True
     dataset.context.enable_progress_bars = False
 
-    batches: Any = dataset.map(apply).iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow")
+    results = dataset.map(apply, memory=TASK_MEMORY_BYTES)
+    batches: Any = results.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow")
     for batch in batches:
         for pickled in batch["result"].to_pylist():
             yield _raise_if_error(pickle.loads(pickled))

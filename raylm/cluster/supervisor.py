@@ -15,17 +15,18 @@ from typing import Any
 
 import ray
 import ray.train
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raylm.artifacts.job import Job
 from raylm.cluster import internals
 from raylm.cluster.mailbox import LoopEnded, WorkerArrived, WorkerFailed, start_mailbox
 from raylm.cluster.resources import Reservations, WorkerResources
 from raylm.cluster.trainer import build_trainer
-from raylm.cluster.worker import run_worker
+from raylm.cluster.worker import fetch_shards, run_worker
 from raylm.errors import RaylmError
 from raylm.settings.config import seconds_in
 from raylm.terminal import plural
-from raylm.training.events import Listener, Notice, Saved, Started, WorkersPlaced
+from raylm.training.events import Listener, Notice, Saved, Started, Stepped, WorkersPlaced
 
 STOP_POLL_SECONDS = 0.1  # How soon a request to stop is passed on to the workers.
 CLUSTER_POLL_SECONDS = 1.0  # How often to ask Ray whether nodes have come or are about to go.
@@ -59,6 +60,11 @@ def supervise(job: Job, on_event: Listener, stop: threading.Event, resources: Wo
         if workers == 0:
             break
 
+        # A list that names a missing checkpoint would keep Ray Train from starting. Writing it also waits out an outage
+        # of the store, which Ray Train would not.
+        if job.fence:
+            job.fence.check()
+        job.run.checkpoints.write_ray_index()
         attempt = _Attempt(job, resources, workers=min(workers, resources.capacity), on_event=on_event, stop=stop)
         result = attempt.run()
         if result.fatal_error:
@@ -97,6 +103,8 @@ class _Attempt:
         self.node_ids: set[str] = set()  # The nodes that hold these workers.
         self.extra_room: Reservations | None = None  # For the workers that an elastic run could still add.
         self.extra_room_since: float | None = None
+        self.fetching: dict[Any, Any] = {}  # For each granted reservation, the task that fills its node's cache.
+        self.step = 0
         self.cluster_checked_at = time.monotonic()
         self.cleanup = ExitStack()
 
@@ -167,8 +175,12 @@ class _Attempt:
             case Saved():
                 self.result.saved_checkpoint = True
                 self.on_event(message)
-            case Started():
+            case Started(step):
+                self.step = step
                 self._ask_for_extra_room()
+                self.on_event(message)
+            case Stepped(step):
+                self.step = step
                 self.on_event(message)
             case _:
                 self.on_event(message)
@@ -194,7 +206,7 @@ class _Attempt:
             self.on_event(Notice("A node of this run is being taken away. Saving, then going on without it."))
             return True
 
-        extra_workers = self.extra_room.count_granted() if self.extra_room else 0
+        extra_workers = self._count_ready_workers()
         if extra_workers == 0:
             return False
         if self.extra_room_since is None:
@@ -204,6 +216,22 @@ class _Attempt:
             self.on_event(Notice(f"There is room for {plural(extra_workers, 'more worker')}. Saving, then growing."))
             return True
         return False
+
+    def _count_ready_workers(self) -> int:
+        """Count the reservations whose nodes have fetched the current shards, so that no worker will wait for them."""
+        if self.extra_room is None or not self.extra_room.groups:
+            return 0
+        if self.job.dataset.place.is_local:
+            return self.extra_room.count_granted()
+
+        granted, _ = ray.wait(self.extra_room.ready, num_returns=len(self.extra_room.ready), timeout=0)
+        for group, ready in zip(self.extra_room.groups, self.extra_room.ready, strict=True):
+            if ready in granted and group.id not in self.fetching:
+                in_group = PlacementGroupSchedulingStrategy(group)
+                task = ray.remote(fetch_shards).options(num_cpus=0, max_retries=0, scheduling_strategy=in_group)
+                self.fetching[group.id] = task.remote(self.job, self.step)
+        tasks = list(self.fetching.values())
+        return len(ray.wait(tasks, num_returns=len(tasks), timeout=0)[0]) if tasks else 0
 
 
 def describe_cause(error: BaseException | None) -> str:

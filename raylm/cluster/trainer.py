@@ -46,8 +46,6 @@ def build_trainer(
         local_folder: An empty folder that lasts as long as the workers.
         timeout: How many seconds a collective may take.
     """
-    internals.forget_reported_checkpoints(run_folder)
-
     # Ray would retry bugs too, and would never forget a failure. The supervisor decides on restarts instead.
     no_retries: dict[str, Any] = {"max_failures": 0, "controller_failure_limit": 0, "max_preemption_failures": 0}
     options: dict[str, Any] = {

@@ -19,6 +19,7 @@ from ray.train import Checkpoint, CheckpointUploadMode
 
 from raylm.artifacts.job import Job
 from raylm.cluster.mailbox import LoopEnded, WorkerArrived, WorkerFailed
+from raylm.data.loader import BatchLoader
 from raylm.errors import RaylmError
 from raylm.settings.config import seconds_in
 from raylm.storage import Place
@@ -57,6 +58,12 @@ def run_worker(job: Job, mailbox: Any, rendezvous_file: str | None) -> None:
 
     if process_group.is_rank_zero:
         ray.get(mailbox.post.remote(LoopEnded(finished)))
+
+
+def fetch_shards(job: Job, step: int) -> None:
+    """Bring a step's shards into the cache of a node that is about to join the run."""
+    job.dataset.fetch()
+    BatchLoader(job.dataset, job.config, job.shuffle_shards).fetch(step)
 
 
 class _EventSender:
@@ -124,11 +131,11 @@ def is_transient(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and bool(_TRANSIENT_ERROR.search(str(error)))
 
 
-def _report_checkpoint(place: Place, step: int) -> None:
+def _report_checkpoint(place: Place, metrics: dict[str, Any]) -> None:
     """Tell Ray Train about a checkpoint that the loop has already written. Every rank must call this."""
     is_rank_zero = ray.train.get_context().get_world_rank() == 0
     ray.train.report(
-        {"step": step},
+        metrics,
         checkpoint=Checkpoint(place.path, place.filesystem) if is_rank_zero else None,
         checkpoint_upload_mode=CheckpointUploadMode.NO_UPLOAD,
         delete_local_checkpoint_after_upload=False,

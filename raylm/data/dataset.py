@@ -9,16 +9,12 @@ The manifest is written last, so a folder without one is unfinished.
 
 from __future__ import annotations
 
-import os
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-import filelock
-
-from raylm.data import shards, tokenizer
+from raylm.data import node_cache, shards, tokenizer
 from raylm.data.shards import Shard, ShardData
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError, check_version
@@ -33,7 +29,10 @@ SPLITS = ("train", "validation", "test")
 HELD_OUT_SPLITS = ("validation", "test")
 
 FOLDER_NAME_DIGITS = 16  # A cache folder is named by this many hexadecimal digits of a hash.
-DOWNLOAD_THREADS = 8
+
+
+def damaged_error(folder: Place, file: str) -> UserError:
+    return UserError(f"{folder / file} is damaged or missing. Delete {folder} and prepare the data again.")
 
 
 class Dataset:
@@ -71,6 +70,11 @@ class Dataset:
             "shards": [asdict(shard) for shard in sorted(packed, key=lambda shard: shard.path)],
         }
         (place / MANIFEST).write_json(manifest)
+        if place.is_local:
+            verified = node_cache.VerifiedFiles(place)
+            for shard in packed:
+                verified.trust(shard)
+            verified.save()
         return cls(place, manifest)
 
     def __repr__(self) -> str:
@@ -141,55 +145,38 @@ class Dataset:
 
     def damaged(self, file: str) -> UserError:
         """The error to raise for a file that does not match the manifest."""
-        return UserError(f"{self.place / file} is damaged or missing. Delete {self.place} and prepare the data again.")
+        return damaged_error(self.place, file)
 
     def first_damage(self) -> str | None:
         """The first file that does not match the manifest, or None.
 
-        Remote shards are not downloaded for this. `fetch` checks them as it copies them.
+        Remote shards are not downloaded for this. `load` checks each when it is needed.
         """
         if Tokenizer.read(self.place, self.vocabulary).hash != self._tokenizer_hash:
             return tokenizer.FILE
         if not self.place.is_local:
             return None
+        verified = node_cache.VerifiedFiles(self.place)
         with ThreadPoolExecutor() as pool:
-            verdicts = pool.map(lambda shard: shards.is_intact(self.place, shard), self.shards)
-            for shard, is_intact in zip(self.shards, verdicts, strict=True):
-                if not is_intact:
-                    return shard.path
-        return None
-
-    @property
-    def _local_folder(self) -> Place:
-        """The folder from which this node memory-maps the shards."""
-        if self.place.is_local:
-            return self.place
-        default_cache = os.path.join(tempfile.gettempdir(), f"raylm-{os.getuid()}")
-        node_cache = Place.of(os.environ.get("RAYLM_NODE_CACHE") or default_cache)
-        return node_cache / self.identity[:FOLDER_NAME_DIGITS]
+            verdicts = list(pool.map(verified.is_intact, self.shards))
+        verified.save()
+        return next((shard.path for shard, is_intact in zip(self.shards, verdicts, strict=True) if not is_intact), None)
 
     def fetch(self) -> None:
-        """Make the shards available on this node. Remote ones are copied once, for all its workers and runs."""
-        if self.place.is_local:
-            if not (self.place / MANIFEST).exists():
-                raise not_visible(self.place)
-            return
+        """Check that this node can read the data set. Remote shards are fetched later, as `load` needs them."""
+        self.place.assume_reachable()
+        if self.place.is_local and not (self.place / MANIFEST).exists():
+            raise not_visible(self.place)
 
-        folder = self._local_folder
-        folder.make_folder()
-        with filelock.FileLock((folder / ".lock").path), ThreadPoolExecutor(DOWNLOAD_THREADS) as pool:
-            list(pool.map(lambda shard: self._download(shard, folder), self.shards))
-
-    def _download(self, shard: Shard, folder: Place) -> None:
-        if shards.is_intact(folder, shard):
-            return
+    def load(self, shard: Shard) -> ShardData:
+        """Memory-map a shard. A remote one goes through this node's cache."""
         try:
-            (folder / shard.path).write((self.place / shard.path).read())
-        except FileNotFoundError:
+            if self.place.is_local:
+                return shards.read(self.place / shard.path)
+            return node_cache.load(self.place, shard)
+        except (FileNotFoundError, node_cache.Damaged):
             raise self.damaged(shard.path) from None
-        if not shards.is_intact(folder, shard):
-            raise self.damaged(shard.path)
 
     def mapped(self, split: str, source: str) -> list[ShardData]:
-        """Memory-map one source's shards of a split. Call `fetch` first."""
-        return [shards.read(self._local_folder / shard.path) for shard in self.shards_of(split, source)]
+        """Load all of one source's shards of a split."""
+        return [self.load(shard) for shard in self.shards_of(split, source)]

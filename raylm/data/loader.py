@@ -3,17 +3,21 @@
 The loader keeps no position. A batch is a function of the settings and the step, so a checkpoint stores nothing of it.
 """
 
+import math
 from functools import cached_property
 
 import numpy as np
 
+from raylm.data.chunk_counts import chunk_counts
 from raylm.data.dataset import Dataset
 from raylm.data.order import SequenceOrder
-from raylm.data.sequences import Sequences, make_sequences, window_count
+from raylm.data.sequences import Chunking, DocumentChunks, Sequences, Windows, window_count
+from raylm.data.shard_reader import ShardReader
 from raylm.errors import UserError
 from raylm.settings.config import Config
 
 MAX_UNIGRAM_TOKENS = 1 << 26  # Unigram counts are taken from about this many tokens at most.
+MAX_UNIGRAM_SHARDS = 16  # In a split with more tokens, they are taken from this many shards of each source.
 BINCOUNT_BLOCK = 1 << 22  # np.bincount copies its input to int64, so it is given this many tokens at a time.
 
 
@@ -32,26 +36,43 @@ def check_size(dataset: Dataset, config: Config) -> None:
             )
 
 
-class BatchLoader:
-    """Serves a data set's sequences. Call `Dataset.fetch` first."""
+def chunking_for(dataset: Dataset, config: Config) -> Chunking | None:
+    return Chunking.of(config.model.layout(dataset.vocabulary.is_text), config.data.seq_len)
 
-    def __init__(self, dataset: Dataset, config: Config) -> None:
+
+class BatchLoader:
+    """Serves a data set's sequences. Making one reads no remote shard."""
+
+    def __init__(self, dataset: Dataset, config: Config, shuffle_window: int | None = None) -> None:
+        """`shuffle_window` is the run's number of shards that are shuffled together, or None for all of them."""
         self.dataset = dataset
         self.config = config
+        self.shuffle_window = shuffle_window
         self.sources = dataset.sources
         self.layout = config.model.layout(dataset.vocabulary.is_text)
+        self._chunking = chunking_for(dataset, config)
         self._held_out: dict[str, dict[str, Sequences]] = {}
+        self._held_shards: dict[int, list[int]] = {}  # By the index of the source.
 
-    def _sequences(self, split: str, source: str, *, held_out: bool) -> Sequences:
+    @cached_property
+    def _chunk_counts(self) -> dict[str, list[int]]:
+        assert self._chunking is not None
+        return chunk_counts(self.dataset, self._chunking)
+
+    def sequences(self, split: str, source: str, *, held_out: bool) -> Sequences:
+        """View shards in the family's layout. Held-out sequences ignore `stride`, so that each token is scored once."""
+        reader = ShardReader(self.dataset, self.dataset.shards_of(split, source))
+        if self._chunking:
+            return DocumentChunks(reader, self._chunking, [self._chunk_counts[shard.hash] for shard in reader.entries])
         data = self.config.data
-        shards = self.dataset.mapped(split, source)
-        return make_sequences(shards, self.layout, data.seq_len, stride=data.stride, held_out=held_out)
+        stride = data.seq_len if held_out else data.stride or data.seq_len
+        return Windows(reader, length=data.seq_len, stride=stride, keep_remainder=held_out)
 
     @cached_property
     def training(self) -> list[Sequences]:
         """The training sequences of each source."""
         check_size(self.dataset, self.config)
-        return [self._sequences("train", source, held_out=False) for source in self.sources]
+        return [self.sequences("train", source, held_out=False) for source in self.sources]
 
     @cached_property
     def weights(self) -> np.ndarray:
@@ -66,8 +87,8 @@ class BatchLoader:
 
     @cached_property
     def order(self) -> SequenceOrder:
-        sizes = [len(sequences) for sequences in self.training]
-        return SequenceOrder(sizes, self.weights.tolist(), self.config.data.seed)
+        shard_starts = [sequences.shard_starts for sequences in self.training]
+        return SequenceOrder(shard_starts, self.weights.tolist(), self.config.data.seed, self.shuffle_window)
 
     @property
     def sequences_per_epoch(self) -> int:
@@ -87,7 +108,30 @@ class BatchLoader:
         """The sequences of a step, for all ranks together. `step` counts the steps that are already done."""
         batch_size = self.config.train.batch_size
         entries = self.order.take(step * batch_size, batch_size)
-        return [self.training[source][index] for source, index in entries]
+        if self.dataset.place.is_local:
+            return [self.training[source][index] for source, index in entries]
+
+        # A window may end inside the batch, so the shards to hold are looked up for each sequence.
+        draws = self.order.draws(step * batch_size).tolist()
+        batch = []
+        for source, index in entries:
+            self._hold_shards(source, draws[source])
+            draws[source] += 1
+            batch.append(self.training[source][index])
+        return batch
+
+    def _hold_shards(self, source: int, draws: int) -> None:
+        shards = self.order.sources[source].shards_near(draws)
+        if shards != self._held_shards.get(source):
+            self._held_shards[source] = shards
+            self.training[source].reader.hold(shards, self.training[source].overflow)
+
+    def fetch(self, step: int) -> None:
+        """Bring the shards that this step needs into the node's cache."""
+        draws = self.order.draws(step * self.config.train.batch_size).tolist()
+        for source, sequences in enumerate(self.training):
+            self._hold_shards(source, draws[source])
+            sequences.reader.wait()
 
     def tokens_in(self, batch: list[np.ndarray]) -> int:
         """The number of positions that a batch feeds the model."""
@@ -104,7 +148,7 @@ class BatchLoader:
     def held_out(self, split: str) -> dict[str, Sequences]:
         """Sequences that score each token of a split once, for the sources that have any."""
         if split not in self._held_out:
-            by_source = {source: self._sequences(split, source, held_out=True) for source in self.sources}
+            by_source = {source: self.sequences(split, source, held_out=True) for source in self.sources}
             self._held_out[split] = {source: sequences for source, sequences in by_source.items() if len(sequences)}
         return self._held_out[split]
 
@@ -112,14 +156,16 @@ class BatchLoader:
     def unigram_counts(self) -> np.ndarray:
         """How often each token id occurs in the training split.
 
-        In a large split, only the start of each shard is counted: the same fraction of every one.
+        In a large split, only the starts of a few shards are counted, which are spread evenly over each source.
         """
         vocab_size = self.dataset.vocabulary.size
         fraction = min(1.0, MAX_UNIGRAM_TOKENS / self.dataset.totals("train")["tokens"])
         counts = np.zeros(vocab_size, np.int64)
         for source in self.sources:
-            for shard in self.dataset.mapped("train", source):
-                tokens = shard.tokens[: round(fraction * len(shard.tokens))]
+            entries = self.dataset.shards_of("train", source)
+            spacing = 1 if fraction == 1 else math.ceil(len(entries) / MAX_UNIGRAM_SHARDS)
+            for shard in entries[::spacing]:
+                tokens = self.dataset.load(shard).tokens[: round(fraction * spacing * shard.tokens)]
                 for start in range(0, len(tokens), BINCOUNT_BLOCK):
                     counts += np.bincount(tokens[start : start + BINCOUNT_BLOCK], minlength=vocab_size)
         return counts
@@ -128,11 +174,11 @@ class BatchLoader:
 def first_sequences(dataset: Dataset, config: Config, count: int) -> list[str]:
     """The first `count` sequences of each source's training split, unshuffled, as text with its end markers."""
     dataset.fetch()
-    layout = config.model.layout(dataset.vocabulary.is_text)
+    loader = BatchLoader(dataset, config)
     texts = []
     for source in dataset.sources:
         # They are cut like held-out ones, so that they do not overlap and even a tiny corpus has one.
-        sequences = make_sequences(dataset.mapped("train", source), layout, config.data.seq_len, held_out=True)
+        sequences = loader.sequences("train", source, held_out=True)
         for index in range(min(count, len(sequences))):
             texts.append(dataset.tokenizer.decode(sequences[index]))
     return texts

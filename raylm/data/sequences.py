@@ -10,36 +10,47 @@ of three layouts:
 """
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from raylm.data.shard_reader import ShardReader
 from raylm.data.shards import ShardData
-from raylm.settings.families import SequenceLayout
 
 MARKERS_PER_PIECE = 2  # The start marker and the end id.
+INDEXED_SHARDS = 4096  # For this many shards, `DocumentChunks` remembers where each document's chunks end.
 
 
 class Sequences(Protocol):
-    """The sequences of one source and split, by index."""
+    """The sequences of one source and split, by index. They are numbered in the order of the shards."""
 
+    reader: ShardReader
     tokens_per_sequence: float  # The mean number of positions that a sequence feeds the model.
+    shard_starts: np.ndarray  # The index of the first sequence that begins in each shard, and then the total.
+    overflow: int  # How many tokens a sequence may take from the shard after the one in which it begins.
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int) -> np.ndarray: ...
 
 
-def make_sequences(
-    shards: Sequence[ShardData], layout: SequenceLayout, seq_len: int, *, stride: int | None = None, held_out: bool
-) -> Sequences:
-    """View shards in a layout. Held-out sequences ignore `stride`, so that each token is scored exactly once."""
-    if layout == "pieces":
-        return DocumentChunks(shards, length=seq_len - MARKERS_PER_PIECE, overlap=0)
-    if layout == "documents":
-        return DocumentChunks(shards, length=seq_len, overlap=1)
-    if held_out:
-        return Windows(shards, length=seq_len, stride=seq_len, keep_remainder=True)
-    return Windows(shards, length=seq_len, stride=stride or seq_len, keep_remainder=False)
+class Chunking(NamedTuple):
+    """How the layouts "documents" and "pieces" cut a document."""
+
+    length: int
+    overlap: int  # 0 or 1. With 1, a chunk also holds the first token of the next chunk, as its last target.
+
+    @classmethod
+    def of(cls, layout: str, seq_len: int) -> "Chunking | None":
+        if layout == "pieces":
+            return cls(length=seq_len - MARKERS_PER_PIECE, overlap=0)
+        return cls(length=seq_len, overlap=1) if layout == "documents" else None
+
+    def chunks_per_document(self, shard: ShardData) -> np.ndarray:
+        lengths = np.diff(shard.offsets) - 1  # Without the end id.
+        # A lone end id is still a piece, but with an overlap it has no target and so makes no chunk.
+        minimum = 0 if self.overlap else 1
+        return np.maximum(_ceil_div(lengths, self.length), minimum)
 
 
 def window_count(tokens: int, length: int, stride: int) -> int:
@@ -58,78 +69,77 @@ class Windows:
     With `keep_remainder`, the tokens after the last full window make a short one.
     """
 
-    def __init__(self, shards: Sequence[ShardData], *, length: int, stride: int, keep_remainder: bool) -> None:
+    def __init__(self, reader: ShardReader, *, length: int, stride: int, keep_remainder: bool) -> None:
+        self.reader = reader
         self.length = length
         self.stride = stride
+        self.overflow = length
         self.tokens_per_sequence = float(length)
-        self._shard_tokens = [shard.tokens for shard in shards]
-        self._shard_starts = np.cumsum([0, *map(len, self._shard_tokens)])  # In tokens. The last entry is the total.
+        self._token_starts = np.cumsum([0, *(shard.tokens for shard in reader.entries)])  # The last is the total.
 
-        total_tokens = int(self._shard_starts[-1])
+        total_tokens = int(self._token_starts[-1])
         if keep_remainder:
             target_count = total_tokens - 1  # The first token is never a target.
-            self._count = max(0, _ceil_div(target_count, length))
+            count = max(0, _ceil_div(target_count, length))
         else:
-            self._count = window_count(total_tokens, length, stride)
+            count = window_count(total_tokens, length, stride)
+        self.shard_starts = np.minimum(_ceil_div(self._token_starts, stride), count)
 
     def __len__(self) -> int:
-        return self._count
+        return int(self.shard_starts[-1])
 
     def __getitem__(self, index: int) -> np.ndarray:
         size = self.length + 1
         position = index * self.stride
-        shard = int(self._shard_starts.searchsorted(position, "right")) - 1
-        start = position - self._shard_starts[shard]
-        window = self._shard_tokens[shard][start : start + size]
+        shard = int(self._token_starts.searchsorted(position, "right")) - 1
+        start = position - self._token_starts[shard]
+        window = self.reader[shard].tokens[start : start + size]
 
         # A window that reaches the end of its shard continues in the following ones.
-        while len(window) < size and shard + 1 < len(self._shard_tokens):
+        while len(window) < size and shard + 1 < len(self.reader.entries):
             shard += 1
-            missing = size - len(window)
-            window = np.concatenate([window, self._shard_tokens[shard][:missing]])
+            window = np.concatenate([window, self.reader.start_of(shard, size - len(window))])
         return window
 
 
 class DocumentChunks:
-    """Each document in chunks of `length` tokens. A document's last chunk holds the end id as well.
+    """Each document in chunks. A document's last chunk holds the end id as well.
 
-    `overlap` is 0 or 1. With 1, a chunk also holds the first token of the next chunk, as its last target.
+    `counts` has the numbers of chunks and of documents in each shard; see `raylm.data.chunk_counts`.
     """
 
-    def __init__(self, shards: Sequence[ShardData], *, length: int, overlap: int) -> None:
-        self.length = length
-        self.overlap = overlap
-        self._shards = shards
-        # For each shard, the number of its chunks up to the end of each document.
-        self._document_ends = [np.cumsum(self._chunks_per_document(shard), dtype=np.int32) for shard in shards]
-        chunks_per_shard = [int(ends[-1]) for ends in self._document_ends]
-        self._shard_starts = np.cumsum([0, *chunks_per_shard])  # In chunks. The last entry is the total.
+    overflow = 0
+
+    def __init__(self, reader: ShardReader, chunking: Chunking, counts: Sequence[Sequence[int]]) -> None:
+        self.reader = reader
+        self.chunking = chunking
+        self.shard_starts = np.cumsum([0, *(chunks for chunks, _ in counts)])
+        self._document_ends = lru_cache(INDEXED_SHARDS)(self._find_document_ends)
 
         # With an overlap, each document's last token is only a target. Without one, each chunk gains a start marker.
-        document_count = sum(len(shard.offsets) - 1 for shard in shards)
-        input_tokens = sum(len(shard.tokens) for shard in shards) - overlap * document_count
-        self.tokens_per_sequence = input_tokens / max(1, len(self)) + 1 - overlap
+        document_count = sum(documents for _, documents in counts)
+        input_tokens = sum(shard.tokens for shard in reader.entries) - chunking.overlap * document_count
+        self.tokens_per_sequence = input_tokens / max(1, len(self)) + 1 - chunking.overlap
 
-    def _chunks_per_document(self, shard: ShardData) -> np.ndarray:
-        lengths = np.diff(shard.offsets) - 1  # Without the end id.
-        # A lone end id is still a piece, but with an overlap it has no target and so makes no chunk.
-        minimum = 0 if self.overlap else 1
-        return np.maximum(_ceil_div(lengths, self.length), minimum)
+    def _find_document_ends(self, shard: int) -> np.ndarray:
+        """The number of the shard's chunks up to the end of each document."""
+        return np.cumsum(self.chunking.chunks_per_document(self.reader[shard]), dtype=np.int32)
 
     def __len__(self) -> int:
-        return int(self._shard_starts[-1])
+        return int(self.shard_starts[-1])
 
     def __getitem__(self, index: int) -> np.ndarray:
-        shard = int(self._shard_starts.searchsorted(index, "right")) - 1
-        tokens, offsets = self._shards[shard]
-        document_ends = self._document_ends[shard]
+        shard = int(self.shard_starts.searchsorted(index, "right")) - 1
+        tokens, offsets = self.reader[shard]
+        document_ends = self._document_ends(shard)
 
-        chunk = index - int(self._shard_starts[shard])
+        chunk = index - int(self.shard_starts[shard])
         document = int(document_ends.searchsorted(chunk, "right"))
         first_chunk = document_ends[document - 1] if document else 0
         last_chunk = document_ends[document] - 1
 
-        start = offsets[document] + (chunk - first_chunk) * self.length
+        length, overlap = self.chunking
+        start = offsets[document] + (chunk - first_chunk) * length
         if chunk == last_chunk:
             return tokens[start : offsets[document + 1]]
-        return tokens[start : start + self.length + self.overlap]
+        return tokens[start : start + length + overlap]

@@ -5,6 +5,7 @@ end id. The file is not compressed, so it can be memory-mapped.
 """
 
 import hashlib
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +17,11 @@ from raylm.vocabulary import Vocabulary
 
 COLUMN = "tokens"
 MAX_UINT16_VOCAB_SIZE = 1 << 16  # A larger vocabulary is stored as uint32.
+
+# Sizes that the Arrow IPC file format fixes.
+BUFFER_ALIGNMENT = 8
+END_OF_STREAM_BYTES = 8
+TRAILER_BYTES = 10  # The footer's length as an int32, and "ARROW1".
 
 
 @dataclass(frozen=True)
@@ -46,12 +52,15 @@ class ShardData(NamedTuple):
     offsets: np.ndarray  # [entries + 1]
 
 
+def token_dtype(vocabulary: Vocabulary) -> type[np.unsignedinteger]:
+    return np.uint16 if vocabulary.size <= MAX_UINT16_VOCAB_SIZE else np.uint32
+
+
 def write(
     folder: Place, data: ShardData, *, name: str, split: str, source: str, text_bytes: int, vocabulary: Vocabulary
 ) -> Shard:
     """Write a shard into a data set's folder, and return its entry for the manifest."""
-    dtype = np.uint16 if vocabulary.size <= MAX_UINT16_VOCAB_SIZE else np.uint32
-    tokens = data.tokens.astype(dtype, copy=False)
+    tokens = data.tokens.astype(token_dtype(vocabulary), copy=False)
     content = _serialize(tokens, data.offsets.astype(np.int32))
     shard = Shard(
         name=name,
@@ -84,16 +93,33 @@ def _serialize(tokens: np.ndarray, offsets: np.ndarray) -> memoryview:
 
 def read(file: Place) -> ShardData:
     """Memory-map a local shard, or load a remote one."""
-    stream = pa.memory_map(file.path) if file.is_local else pa.BufferReader(file.read())
-    with stream:
-        column = pa.ipc.open_file(stream).get_batch(0).column(COLUMN)
+    if not file.is_local:
+        return parse(file.read())
+    with pa.memory_map(file.path) as stream:
+        return parse(stream)
 
+
+def parse(content: bytes | pa.NativeFile) -> ShardData:
+    column = pa.ipc.open_file(content).get_batch(0).column(COLUMN)
     _, offsets_buffer, _, tokens_buffer = column.buffers()  # The other two are validity bitmaps.
     dtype = np.uint16 if column.type.value_type == pa.uint16() else np.uint32
     return ShardData(
         tokens=np.frombuffer(tokens_buffer, dtype, count=len(column.values)),
         offsets=np.frombuffer(offsets_buffer, np.int32, count=len(column) + 1),
     )
+
+
+def read_start(folder: Place, shard: Shard, count: int, vocabulary: Vocabulary) -> np.ndarray:
+    """Read only the first `count` tokens of a shard. Arrow's own reader would load the whole file.
+
+    The file ends with the tokens, padding, an end-of-stream marker, the footer, the footer's length and a magic word.
+    """
+    file = folder / shard.path
+    dtype = np.dtype(token_dtype(vocabulary))
+    footer_bytes = int.from_bytes(file.read_range(-TRAILER_BYTES, 4), "little")
+    padded_token_bytes = math.ceil(shard.tokens * dtype.itemsize / BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
+    from_end = padded_token_bytes + END_OF_STREAM_BYTES + footer_bytes + TRAILER_BYTES
+    return np.frombuffer(file.read_range(-from_end, min(count, shard.tokens) * dtype.itemsize), dtype)
 
 
 def is_intact(folder: Place, shard: Shard) -> bool:

@@ -18,18 +18,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from raylm.artifacts.checkpoints import SHUFFLE_KEY, Checkpoint
 from raylm.artifacts.job import Job
 from raylm.artifacts.model_folder import ModelFolder
 from raylm.artifacts.run import DATA_KEY, Run
 from raylm.data import loader
 from raylm.data.build import prepare
+from raylm.data.chunk_counts import chunk_counts
 from raylm.data.dataset import Dataset
 from raylm.data.tokenizer import Tokenizer
 from raylm.drivers import continuing
 from raylm.drivers.provenance import collect_provenance
 from raylm.errors import UserError
 from raylm.models.blueprint import Blueprint
-from raylm.settings.config import Config
+from raylm.settings.config import DEFAULT_SHUFFLE_SHARDS, Config
 from raylm.settings.families import OwnSettings
 from raylm.storage import Place, digest, storage_root
 from raylm.vocabulary import Vocabulary
@@ -85,7 +87,11 @@ class JobBuilder:
     def check(self) -> None:
         """Raise for the mistakes that can be found before the data is prepared."""
         if self.source is not None:
-            self.blueprint(_PLACEHOLDER_VOCABULARY).build(device="meta")
+            model = self.blueprint(_PLACEHOLDER_VOCABULARY).build(device="meta")
+            if self.config.train.parallel == "fsdp":
+                from raylm.training.sharding_plan import check_shardable  # It imports torch.
+
+                check_shardable(model)
         if self.config.run.dir:
             run = Run(Place.of(self.config.run.dir))
             # The data is not known yet, so assume for now that it is what the stored run used.
@@ -94,7 +100,11 @@ class JobBuilder:
 
     def prepare(self, mapper: prepare.Mapper) -> Dataset:
         """Tokenize the corpus into shards, unless the cache has them."""
-        return prepare.prepare(self.config.data, mapper, self.tokenizer)
+        dataset = prepare.prepare(self.config.data, mapper, self.tokenizer)
+        chunking = loader.chunking_for(dataset, self.config)
+        if chunking and not dataset.place.is_local:
+            chunk_counts(dataset, chunking, mapper)  # This stores them, so that the workers need not count.
+        return dataset
 
     def job(self, name: str, dataset: Dataset) -> Job:
         """The job on this data set. Unless `run.dir` is set, its folder's name starts with `name`."""
@@ -107,15 +117,26 @@ class JobBuilder:
                 )
             if self.config.train.resume_from:
                 continuing.check_branch(self.origin, identity)
+        run = Run(self._run_folder(name, identity))
         return Job(
             config=self.config,
-            run=Run(self._run_folder(name, identity)),
+            run=run,
             dataset=dataset,
             blueprint=self.blueprint(dataset.vocabulary),
             identity=identity,
             provenance=collect_provenance(self.config, dataset, self.origin),
             origin=self.origin,
+            shuffle_shards=self._shuffle_shards(run),
         )
+
+    def _shuffle_shards(self, run: Run) -> int | None:
+        """A run that exists keeps its order of sequences, and so does a branch of it."""
+        stored = run.record()
+        if stored is None and self.origin and self.config.train.resume_from:
+            stored = Checkpoint(0, self.origin.place).manifest()
+        if stored is not None:
+            return stored.get(SHUFFLE_KEY)
+        return self.config.data.shuffle_shards or DEFAULT_SHUFFLE_SHARDS
 
     def _run_folder(self, name: str, identity: dict[str, Any]) -> Place:
         if self.config.run.dir:

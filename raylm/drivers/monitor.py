@@ -13,6 +13,13 @@ from raylm.terminal import command, duration, facts, plural, say, short, warn
 from raylm.training.events import Event, Notice, Recorded, Sampled, Started, Stepped
 
 LOG_INTERVAL_SECONDS = 5.0  # The least time between two progress lines, where there is no bar.
+WALL_TIME_LABELS = {
+    "steps": "in steps",
+    "data": "waiting for data",
+    "evaluation": "evaluating",
+    "saving": "saving",
+    "restarts": "starting and restarting",
+}
 
 
 class _TimedStep(NamedTuple):
@@ -142,6 +149,9 @@ def result_facts(run: Run, is_text: bool) -> dict[str, str]:
     report = run.report
     speed = f"{short(report['tokens_per_s'])} tokens/s, {report['utilisation']:.0%} MFU"
     lines = {"Trained": f"{plural(report['steps'], 'step')} in {duration(report['train_seconds'])} ({speed})"}
+    if "wall_seconds" in report:
+        parts = report["wall_seconds"].items()
+        lines["Time"] = ", ".join(f"{duration(seconds)} {WALL_TIME_LABELS[kind]}" for kind, seconds in parts)
     if report["val"]:
         lines["Validation"] = _format_scores(report["val"])
     if report["test"]:

@@ -1,8 +1,10 @@
 """`raylm pretrain`: check the settings, prepare the data, lock the run folder, train, and print the result."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from raylm import terminal
 from raylm.artifacts.job import Job
@@ -15,7 +17,7 @@ from raylm.drivers.tracker import tracking
 from raylm.errors import Diverged, RaylmError, Stopped
 from raylm.settings.config import Config
 from raylm.storage import storage_root
-from raylm.storage.lock import locked
+from raylm.storage.lock import Fence, locked
 from raylm.terminal import facts, say
 from raylm.training.events import Listener
 
@@ -42,18 +44,19 @@ def pretrain(config: Config, name: str) -> Run:
         if run.is_completed:
             say(f"The run {run.path} is finished; there is nothing to train.")
         else:
-            with locked(run.place), Monitor() as monitor:
+            with locked(run.place) as fence, Monitor() as monitor:
                 _announce(job)
                 cluster.connect(log_to=run.place)
                 with stop_requests(run.place) as stop:
-                    train_to_end(job, cluster.train, monitor, stop)
+                    train_to_end(job, fence, cluster.train, monitor, stop)
 
     facts(result_facts(run, dataset.vocabulary.is_text), terminal.result_console)
     return run
 
 
-def train_to_end(job: Job, train: Train, listener: Listener, stop: threading.Event) -> None:
-    """Train to the run's last step, or raise `Stopped` or `Diverged`. The caller must hold the run folder's lock."""
+def train_to_end(job: Job, fence: Fence, train: Train, listener: Listener, stop: threading.Event) -> None:
+    """Train to the run's last step, or raise `Stopped` or `Diverged`. `fence` is that of the run folder's lock."""
+    job = replace(job, fence=fence, started_at=time.time())
     job.run.open(job)
     with tracking(job, listener) as tracked_listener:
         try:
@@ -63,7 +66,7 @@ def train_to_end(job: Job, train: Train, listener: Listener, stop: threading.Eve
                 job.run.report_file.write_json({"status": "diverged", "reason": str(error)})
             raise
     if not finished:
-        checkpoints = job.run.checkpoints.all()
+        checkpoints = [checkpoint for checkpoint in job.run.checkpoints.all() if checkpoint.manifest()]
         where = f"at step {checkpoints[-1].step:,}, with a checkpoint" if checkpoints else "before the first step"
         raise Stopped(f"Stopped {where}. The same command resumes {job.run.path}.")
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 
 from raylm.errors import RaylmError
-from raylm.storage import Place
+from raylm.storage import Place, outages
 
 STOP = "stop"  # The file that `raylm stop` creates in the folder.
 LOCAL_POLL_SECONDS = 0.1
@@ -34,7 +34,7 @@ def _watching_stop_file(file: Place, stop: threading.Event) -> Iterator[None]:
 
     def watch() -> None:
         while not closed.wait(poll_seconds):
-            with suppress(RaylmError):  # A store that cannot be reached now is polled again.
+            with outages.without_waiting(), suppress(RaylmError):  # A store that is out is polled again.
                 if file.exists():
                     stop.set()
 
@@ -44,7 +44,7 @@ def _watching_stop_file(file: Place, stop: threading.Event) -> Iterator[None]:
         yield
     finally:
         closed.set()
-        with suppress(RaylmError):
+        with outages.without_waiting(), suppress(RaylmError):
             file.remove()
 
 

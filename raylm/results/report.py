@@ -50,6 +50,7 @@ _BREAKDOWNS = (
     _Breakdown("Expert loads; dashes mark rotations", r"moe/load/(\d+)", "expert {}", marks_rotations=True),
     _Breakdown("Accuracy by mask rate", r"val/mask_([\d.]+)/accuracy", "mask rate {}"),
     _Breakdown("Validation loss by source", r"val/(?!mask_)(.+)/loss", "{}"),
+    _Breakdown("Wall-clock seconds so far, by what they were spent on", r"perf/seconds/(.+)", "{}"),
 )
 
 

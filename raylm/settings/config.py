@@ -30,6 +30,17 @@ from raylm.terminal import plural
 BUILT_IN_CORPUS = "builtin"  # The value of `data.path` that names the built-in corpus.
 LENGTHS = ("steps", "tokens", "epochs")  # The keys of `train` that can each set a run's length.
 
+# The keys of `data` that say how sequences are drawn from the shards, and so do not change the shards. In pydantic's
+# notation, True selects a whole value and "__all__" every item of a dict.
+SERVING_SETTINGS: dict[str, Any] = {
+    "seq_len": True,
+    "stride": True,
+    "seed": True,
+    "shuffle_shards": True,
+    "mixture": {"__all__": {"weight"}},
+}
+
+DEFAULT_SHUFFLE_SHARDS = 8
 DEFAULT_BPE_VOCAB_SIZE = 8192
 MIN_BPE_VOCAB_SIZE = 257  # One id for each byte, and the end id.
 MIN_VOCAB_SIZE = 2  # One token id, and the end id.
@@ -130,6 +141,9 @@ class DataSettings(Section):
     """The number of tokens from the start of one training window to the start of the next. The default is `seq_len`."""
     seed: Natural = 1337
     """The random seed for the order of the training sequences."""
+    shuffle_shards: Count | None = None
+    """The number of shards whose sequences are shuffled together. A node holds up to twice as many at a time. The
+    default is 8; see [data](data.md#order)."""
     cache_dir: Name | None = None
     """The folder for prepared data. The default is `cache` under `RAYLM_STORAGE`."""
 
@@ -191,6 +205,9 @@ class TrainSettings(Section):
     a GPU only."""
     recompute: bool = False
     """Use activation checkpointing, which saves memory by recomputing activations in the backward pass."""
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """How the model is spread over the workers. With `ddp`, each holds all of it. `fsdp` shards the weights, gradients
+    and optimizer state. It changes only rounding, so a resume may change it."""
     max_skips: Natural = 0
     """The number of consecutive updates that may be skipped because the loss or the gradient is not finite. One more
     ends the run."""
@@ -355,6 +372,13 @@ class Config(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.model.check_seq_len(self.data.seq_len)
+        if self.train.parallel == "fsdp" and self.model.unshardable_because:
+            raise ValueError(
+                f"train.parallel=fsdp cannot shard model.family={self.model.family}, because "
+                f"{self.model.unshardable_because}. Use train.parallel=ddp."
+            )
+        if self.train.parallel == "fsdp" and self.optim.name == "adamw8bit":
+            raise ValueError("train.parallel=fsdp cannot shard the state of optim.name=adamw8bit. Use adamw or muon.")
         return self
 
     @property
@@ -386,11 +410,10 @@ class Config(Section):
 
         The settings that decide the prepared data are left out, because the data set itself is compared.
         """
-        # In pydantic's notation for `include`, True selects a whole section and "__all__" every item of a dict.
         included: Any = {
             "model": True,
             "optim": True,
-            "data": {"seq_len": True, "stride": True, "seed": True, "mixture": {"__all__": {"weight"}}},
+            "data": SERVING_SETTINGS,
             "train": {*LENGTHS, "batch_size", "seed", "precision", "eval_rows", "init_from", "resume_from"},
         }
         return flatten(self.model_dump(mode="json", include=included))

@@ -37,6 +37,7 @@ class ModelSettings(Section):
 
     # The keys that may change when training continues from existing weights. The others describe those weights.
     adjustable: ClassVar[frozenset[str]] = frozenset()
+    unshardable_because: ClassVar[str | None] = None  # The reason why `train.parallel=fsdp` is refused, if it is.
 
     def continued(self, seq_len: int) -> Self:
         """Return the settings for continuing from weights that were trained on sequences of `seq_len`."""
@@ -303,6 +304,7 @@ class SRCNSettings(ModelSettings):
     """The number of positions in one optimizer update. Backpropagation through time is truncated between windows."""
 
     adjustable = frozenset({"window"})
+    unshardable_because = "it is one layer, whose synapses every sub-step needs whole"
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -134,22 +134,22 @@ def _requirement(problem: ErrorDetails) -> str:
     return message.split(", unable to")[0]
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(tree: Mapping[str, Any], prefix: str = "", *, separator: str = ".") -> dict[str, Any]:
     """Turn {"a": {"b": 1}} into {"a.b": 1}. An empty mapping stays a value."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping) and value:
-            flat |= flatten(value, f"{prefix}{key}.")
+            flat |= flatten(value, f"{prefix}{key}{separator}", separator=separator)
         else:
             flat[f"{prefix}{key}"] = value
     return flat
 
 
-def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+def nest(flat: Mapping[str, Any], *, separator: str = ".") -> dict[str, Any]:
     """Turn {"a.b": 1} into {"a": {"b": 1}}. Where two keys conflict, the later one wins."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
-        *parents, leaf = key.split(".")
+        *parents, leaf = key.split(separator)
         node = tree
         for name in parents:
             if not isinstance(node.get(name), dict):

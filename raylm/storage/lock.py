@@ -1,7 +1,11 @@
 """Locks that let one process at a time write to a folder, and that a dead process does not keep.
 
 A local folder uses a file lock, which the kernel releases when its holder dies. An object store has no locks, so there
-the holder takes a lease: it writes a file and keeps renewing the time in it. A lease that is not renewed expires.
+the holder takes a lease: it writes a file with a token of its own, and keeps rewriting it. No two clocks are compared.
+A lease has expired once an observer has seen it unchanged for long enough.
+
+A holder that was cut off for that long may still be running. So the lease is fenced: the holder reads the file before
+each renewal, and whoever writes to the folder on its behalf first checks its `Fence`.
 """
 
 import os
@@ -11,22 +15,49 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import filelock
 import psutil
 
-from raylm.errors import StorageError, UserError
-from raylm.storage.place import Place
+from raylm.errors import RaylmError, StorageError, UserError
+from raylm.storage import outages
+from raylm.storage.place import Place, to_json
 from raylm.terminal import say
 
 LOCK = ".lock"  # The name of the lock or lease file in the folder.
 RENEWAL_SECONDS = 10.0  # How often the holder renews its lease.
 LEASE_SECONDS = 45.0  # How long a lease lasts. It spans several renewals, so that a few may fail.
 RACE_SECONDS = 0.3  # How long a new holder waits to see whether another process overwrites its lease.
+LEASE_BYTES = 512
+START_TIME_TOLERANCE = 2.0  # A process's start time follows from the boot time, which is known only roughly.
 RETRY_SECONDS = 0.5  # How often `locked_in_turn` tries again.
 
-Lease = dict[str, Any]  # The content of a lease file: "token", "host", "pid" and "renewed".
+Lease = dict[str, Any]  # The content of a lease file: "token", "host", "pid", "started" and "renewed".
+
+
+class LeaseLost(RaylmError):
+    """Another process has taken over the folder."""
+
+    def __init__(self, folder: Place) -> None:
+        super().__init__(
+            f"Another process took over {folder} while this one could not renew its lease. This one has stopped, "
+            "and has overwritten nothing."
+        )
+
+
+@dataclass(frozen=True)
+class Fence:
+    """Proof of holding a folder's lock, which can be sent to workers. A file lock cannot be lost, and has no token."""
+
+    folder: Place
+    token: str | None = None
+
+    def check(self) -> None:
+        """Raise `LeaseLost` unless the lock is still held."""
+        if self.token is not None and (_read_lease(self.folder / LOCK) or {}).get("token") != self.token:
+            raise LeaseLost(self.folder)
 
 
 class Busy(UserError):
@@ -39,32 +70,38 @@ class Busy(UserError):
         )
 
 
-def locked(folder: Place) -> AbstractContextManager[None]:
+def locked(folder: Place) -> AbstractContextManager[Fence]:
     """Hold the folder's lock during a `with` block. Raise `Busy` if another process holds it."""
     return _hold_file_lock(folder) if folder.is_local else _hold_lease(folder)
 
 
 @contextmanager
-def locked_in_turn(folder: Place) -> Iterator[None]:
+def locked_in_turn(folder: Place) -> Iterator[Fence]:
     """Like `locked`, but wait for the lock instead of raising `Busy`."""
     has_announced = False
     with ExitStack() as stack:
         while True:
             try:
-                stack.enter_context(locked(folder))
+                fence = stack.enter_context(locked(folder))
                 break
             except Busy:
                 if not has_announced:
                     say(f"Waiting for another process that is working in {folder}.")
                     has_announced = True
                 time.sleep(RETRY_SECONDS)
-        yield
+        yield fence
 
 
 def is_locked(folder: Place) -> bool:
     """Return whether a live process holds the folder's lock."""
     if not folder.is_local:
-        return _is_alive(_read_lease(folder / LOCK))
+        lease = _read_lease(folder / LOCK)
+        if lease is None:
+            return False
+        if _is_from_this_machine(lease):
+            return _is_running(lease)
+        # A wrong yes does no harm here, so a lease that looks fresh by this machine's clock is believed.
+        return abs(time.time() - float(lease["renewed"])) < LEASE_SECONDS or _is_renewed(folder / LOCK, lease)
     try:
         with locked(folder):
             return False
@@ -73,7 +110,7 @@ def is_locked(folder: Place) -> bool:
 
 
 @contextmanager
-def _hold_file_lock(folder: Place) -> Iterator[None]:
+def _hold_file_lock(folder: Place) -> Iterator[Fence]:
     folder.make_folder()
     try:
         lock = filelock.FileLock((folder / LOCK).path, thread_local=False).acquire(blocking=False)
@@ -82,60 +119,81 @@ def _hold_file_lock(folder: Place) -> Iterator[None]:
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
     with lock:
-        yield
+        yield Fence(folder)
 
 
 @contextmanager
-def _hold_lease(folder: Place) -> Iterator[None]:
+def _hold_lease(folder: Place) -> Iterator[Fence]:
     file = folder / LOCK
-    _wait_until_expired(file)
+    _wait_until_free(file)
 
-    holder = {"token": uuid.uuid4().hex, "host": socket.gethostname(), "pid": os.getpid()}
+    fence = Fence(folder, token=uuid.uuid4().hex)
+    holder = {
+        "token": fence.token,
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "started": psutil.Process().create_time(),
+    }
     released = threading.Event()
 
     def write_lease() -> None:
-        file.write_json(holder | {"renewed": time.time()})
+        # A reader asks for the size first, so the padding keeps a renewal from changing it.
+        file.write(to_json(holder | {"renewed": time.time()}).ljust(LEASE_BYTES))
 
     def renew_until_released() -> None:
-        while not released.wait(RENEWAL_SECONDS):
-            with suppress(StorageError):
-                write_lease()
+        # A write that waited out an outage could land on a later holder's lease, so none is repeated unchecked.
+        with outages.without_waiting(), suppress(LeaseLost):
+            while not released.wait(RENEWAL_SECONDS):
+                with suppress(StorageError, UserError):
+                    fence.check()
+                    write_lease()
 
     # If two processes find the lease free at the same time, the one that writes last gets it.
     write_lease()
     time.sleep(RACE_SECONDS)
-    stored = _read_lease(file) or {}
-    if stored.get("token") != holder["token"]:
-        raise Busy(folder)
+    try:
+        fence.check()
+    except LeaseLost:
+        raise Busy(folder) from None
 
     renewer = threading.Thread(target=renew_until_released, daemon=True)
     renewer.start()
     try:
-        yield
+        yield fence
     finally:
         released.set()
         renewer.join()
-        with suppress(StorageError):
+        with outages.without_waiting(), suppress(RaylmError):
+            fence.check()
             file.remove()
 
 
-def _wait_until_expired(file: Place) -> None:
+def _wait_until_free(file: Place) -> None:
     """Return once the lease is free, or raise `Busy` if its holder turns out to be alive."""
     lease = _read_lease(file)
-    if not lease or not _is_alive(lease):
+    if lease is None:
         return
-    if lease["host"] == socket.gethostname():
+    if _is_from_this_machine(lease):
+        is_held = _is_running(lease)
+    else:
+        say(f"{lease['host']} has held {file.parent}. Waiting up to {LEASE_SECONDS:.0f} s to see if it still does.")
+        is_held = _is_renewed(file, lease)
+    if is_held:
         raise Busy(file.parent)
 
-    # A process on another machine cannot be inspected, so wait until it either renews its lease or lets it expire.
-    say(f"{lease['host']} held {file.parent} a moment ago. Waiting to see whether it still does.")
-    while True:
-        current = _read_lease(file)
-        if not _is_alive(current):
-            return
-        if current != lease:
-            raise Busy(file.parent)
+
+def _is_renewed(file: Place, lease: Lease) -> bool:
+    """Watch a lease until it is rewritten, is released or expires."""
+    unchanged_since = time.monotonic()
+    while time.monotonic() - unchanged_since < LEASE_SECONDS:
         time.sleep(RENEWAL_SECONDS / 10)
+        asked_at = time.monotonic()
+        current = _read_lease(file)
+        if current != lease:
+            return current is not None
+        if time.monotonic() - asked_at > RENEWAL_SECONDS:  # The store was out, so the holder could not renew either.
+            unchanged_since = time.monotonic()
+    return False
 
 
 def _read_lease(file: Place) -> Lease | None:
@@ -145,10 +203,16 @@ def _read_lease(file: Place) -> Lease | None:
         return None
 
 
-def _is_alive(lease: Lease | None) -> bool:
-    """Return whether the lease has not expired and, as far as this machine can tell, its holder is running."""
-    if not lease or time.time() - lease["renewed"] > LEASE_SECONDS:
+def _is_from_this_machine(lease: Lease) -> bool:
+    return lease["host"] == socket.gethostname()
+
+
+def _is_running(lease: Lease) -> bool:
+    """Return whether the holder's process still exists. Its start time tells it from a later one with the same id."""
+    try:
+        process = psutil.Process(lease["pid"])
+        started = process.create_time()
+        is_same = abs(started - lease.get("started", started)) < START_TIME_TOLERANCE
+        return is_same and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
         return False
-    if lease["host"] == socket.gethostname():
-        return psutil.pid_exists(lease["pid"])
-    return True

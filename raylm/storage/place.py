@@ -1,12 +1,13 @@
 """`Place`: a file or a folder on a local disk or in an object store, behind one small interface.
 
-Object stores are reached through pyarrow's filesystems. Pyarrow and the hub client are imported only where they are
-needed, to keep the command line's start quick.
+Remote stores are in `object_store.py` and `hub_store.py`. They, pyarrow and the hub client are imported only where they
+are needed, to keep the command line's start quick.
 """
 
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 import os
 import shutil
@@ -14,18 +15,20 @@ import socket
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
-from urllib.parse import quote
 
 from raylm.errors import StorageError, UserError
+from raylm.storage import outages
+from raylm.storage.remote import RemoteStore
 
 if TYPE_CHECKING:
     from pyarrow import fs
 
+HUB_SCHEME = "hf"
 COPY_BUFFER_BYTES = 8 * 2**20
 DRAFT_PREFIX = ".draft-"  # A draft is a temporary file or folder that is renamed into place once it is complete.
 
@@ -47,29 +50,14 @@ def to_json(value: Any) -> bytes:
 
 
 @cache
-def _filesystem(scheme: str, bucket: str, options: str) -> fs.FileSystem:
-    import pyarrow as pa
-    from pyarrow import fs
+def _remote_store(scheme: str, bucket: str, options: str) -> RemoteStore:
+    if scheme == HUB_SCHEME:
+        from raylm.storage.hub_store import HubStore
 
-    if not scheme:
-        return fs.LocalFileSystem()
-    if scheme == "hf":
-        from huggingface_hub import HfFileSystem
+        return HubStore()
+    from raylm.storage.object_store import ObjectStore
 
-        return fs.PyFileSystem(fs.FSSpecHandler(HfFileSystem()))
-
-    query = [options] if options else []
-    if scheme == "s3":
-        # With this option, a small file takes one request instead of a multipart upload.
-        query.append("allow_delayed_open=true")
-    uri = f"{scheme}://{quote(bucket, safe='@:')}/"
-    if query:
-        uri += "?" + "&".join(query)
-    try:
-        filesystem, _ = fs.FileSystem.from_uri(uri)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise UserError(f"Cannot open {scheme}://{bucket}: {error}. Use a path, s3://, gs:// or hf://.") from None
-    return filesystem
+    return ObjectStore(scheme, bucket, options)
 
 
 @dataclass(frozen=True, order=True)
@@ -123,10 +111,27 @@ class Place:
         return self.at(os.path.dirname(self.path))
 
     @property
+    def _store(self) -> RemoteStore:
+        return _remote_store(self.scheme, self.path.split("/")[0], self.options)
+
+    @property
     def filesystem(self) -> fs.FileSystem:
-        """The pyarrow filesystem that holds this place."""
-        bucket = "" if self.is_local else self.path.split("/")[0]
-        return _filesystem(self.scheme, bucket, self.options)
+        """The pyarrow filesystem that holds this place, for Ray. It does not wait out outages."""
+        from pyarrow import fs
+
+        return fs.LocalFileSystem() if self.is_local else cast(Any, self._store).filesystem
+
+    def assume_reachable(self) -> None:
+        """Take a failure to reach this store for an outage and not for a wrong address, even at the first request."""
+        if not self.is_local:
+            outages.assume_reachable(self._store.name)
+
+    def pinned(self) -> Place:
+        """Return a place on the hub with the commit that it means now, and any other place as it is."""
+        if self.scheme != HUB_SCHEME:
+            return self
+        with self._trying_to("reach"):
+            return self.at(cast(Any, self._store).pin(self.path))
 
     @contextmanager
     def _trying_to(self, verb: str) -> Iterator[None]:
@@ -146,7 +151,7 @@ class Place:
     def info(self) -> fs.FileInfo:
         """Return the type, size and modification time."""
         with self._trying_to("reach"):
-            return self.filesystem.get_file_info(self.path)
+            return self.filesystem.get_file_info(self.path) if self.is_local else self._store.info(self.path)
 
     def exists(self) -> bool:
         if self.is_local:
@@ -163,8 +168,11 @@ class Place:
         from pyarrow import fs
 
         with self._trying_to("list"):
-            selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
-            entries = self.filesystem.get_file_info(selector)
+            if self.is_local:
+                selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
+                entries = self.filesystem.get_file_info(selector)
+            else:
+                entries = self._store.listing(self.path, recursive)
         return sorted(entries, key=lambda info: info.path)
 
     def children(self) -> list[Place]:
@@ -176,7 +184,27 @@ class Place:
         with self._trying_to("read"):
             if self.is_local:
                 return open(self.path, "rb")
-            return self.filesystem.open_input_file(self.path)
+            file = self._store.open(self.path)
+
+        read_range = file.read_range
+
+        def read_or_explain(offset: int, length: int) -> bytes:
+            # A reader would take an OSError for damage to the file, so a lost store must raise raylm's own error.
+            with self._trying_to("read"):
+                return read_range(offset, length)
+
+        file.read_range = read_or_explain
+        return cast(BinaryIO, io.BufferedReader(file))
+
+    def read_range(self, offset: int, length: int) -> bytes:
+        """Read a part of the file, and nothing ahead of it. A negative offset counts from the end."""
+        with self._trying_to("read"):
+            if self.is_local:
+                with self.open() as local_file:
+                    local_file.seek(offset, os.SEEK_END if offset < 0 else os.SEEK_SET)
+                    return local_file.read(length)
+            file = self._store.open(self.path)
+            return file.read_range(max(0, file.size + offset) if offset < 0 else offset, length)
 
     def read(self) -> bytes:
         with self._trying_to("read"), self.open() as file:
@@ -201,16 +229,29 @@ class Place:
         with self._trying_to("write"):
             if not self.is_local:
                 # An object needs no draft, because it appears only when its upload is complete.
-                with self.filesystem.open_output_stream(self.path, compression=None) as stream:
-                    stream.write(content)
+                self._store.upload(self.path, lambda: io.BytesIO(content))
                 return
-            draft = self._new_draft_path()
-            try:
-                draft.write_bytes(content)
+            with self.writing() as file:
+                file.write(content)
+
+    @contextmanager
+    def writing(self) -> Iterator[HashingWriter]:
+        """Yield a file to write to. If the block succeeds, that file replaces this one atomically."""
+        with self._trying_to("write"), ExitStack() as stack:
+            if self.is_local:
+                draft = self._new_draft_path()
+                stack.callback(draft.unlink, missing_ok=True)
+            else:
+                # An upload cannot be taken up again after an outage, so the content waits on the local disk.
+                draft = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raylm-")), "upload")
+            with draft.open("wb") as file:
+                yield HashingWriter(file)
+
+            if self.is_local:
                 _sync(draft)
                 draft.replace(self.path)
-            finally:
-                draft.unlink(missing_ok=True)
+            else:
+                self._store.upload(self.path, lambda: draft.open("rb"))
 
     def write_json(self, value: Any) -> None:
         self.write(to_json(value))
@@ -229,19 +270,21 @@ class Place:
     def remove(self) -> None:
         """Delete the file, or the folder with all its content, if it exists."""
         with self._trying_to("remove"), suppress(FileNotFoundError):
-            if self.is_folder():
+            if not self.is_local:
+                self._store.remove(self.path)
+            elif self.is_folder():
                 self.filesystem.delete_dir(self.path)
             elif self.exists():
                 self.filesystem.delete_file(self.path)
 
-    def copy_to(self, target: Place) -> None:
-        """Copy this file to any store, without holding all of it in memory."""
-        with (
-            self.open() as source,
-            target._trying_to("write"),
-            target.filesystem.open_output_stream(target.path, compression=None) as sink,
-        ):
+    def copy_to(self, target: Place) -> str:
+        """Copy this file to any store, without holding all of it in memory. Return the SHA-256 of its content."""
+        if self.is_local and not target.is_local:
+            with target._trying_to("write"):
+                return target._store.upload(target.path, self.open)
+        with self.open() as source, target.writing() as sink:
             shutil.copyfileobj(source, sink, COPY_BUFFER_BYTES)
+        return sink.hexdigest()
 
     @contextmanager
     def fetched(self) -> Iterator[Path]:
@@ -276,12 +319,15 @@ class Place:
             _sync(file)
         # A rename cannot replace a folder that holds files, so the previous folder is moved aside first.
         previous = draft.with_suffix(".old")
+        with suppress(FileNotFoundError):
+            os.rename(self.path, previous)
         try:
-            with suppress(FileNotFoundError):
-                os.rename(self.path, previous)
             draft.rename(self.path)
-        finally:
-            shutil.rmtree(previous, ignore_errors=True)
+        except OSError:
+            with suppress(FileNotFoundError):
+                previous.rename(self.path)
+            raise
+        shutil.rmtree(previous, ignore_errors=True)
 
     def _replace_by_uploading(self, draft: Path, seal: str) -> None:
         """An object store cannot rename a folder, so the seal is deleted first and uploaded last."""
@@ -300,6 +346,27 @@ class Place:
         """Return an unused path beside this one. A rename is atomic only within one filesystem."""
         self.parent.make_folder()
         return Path(self.parent.path, f"{DRAFT_PREFIX}{uuid.uuid4().hex}")
+
+
+class HashingWriter(io.RawIOBase):
+    """Writes to a file, and hashes the bytes on their way."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._sha256 = hashlib.sha256()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, content: Any) -> int:
+        self._sha256.update(content)
+        return self._file.write(content)
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def hexdigest(self) -> str:
+        return self._sha256.hexdigest()
 
 
 def _sync(file: Path) -> None:

@@ -1,125 +1,105 @@
-"""Saving a run's training state and restoring it. The files' format is in `raylm.artifacts.checkpoints`."""
+"""Saving a run's training state and restoring it. The folder's format is in `raylm.artifacts.checkpoints`.
 
+A save holds up training only while each rank copies its part to host memory. A thread on each rank then writes that
+part. When all have, rank 0 seals the folder, rewrites `best/` if need be, and deletes older checkpoints.
+"""
+
+import hashlib
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from raylm.artifacts import checkpoints
-from raylm.artifacts.checkpoints import Checkpoint, Progress
+from raylm.artifacts.checkpoints import SHUFFLE_KEY, Checkpoint, Progress
 from raylm.artifacts.job import Job
+from raylm.artifacts.metrics_log import finite_only
 from raylm.artifacts.model_folder import ModelFolder
-from raylm.artifacts.run import Run
-from raylm.models.family import State
+from raylm.errors import RaylmError, StorageError
 from raylm.ops import dispatch
-from raylm.storage import Place, not_visible
-from raylm.training.distributed import ProcessGroup
+from raylm.settings.config import seconds_in
+from raylm.storage import Place, digest
+from raylm.storage.lock import Fence
+from raylm.training import snapshot
 from raylm.training.events import Saved
 from raylm.training.logger import RunLogger
+from raylm.training.parts import METADATA, write_parts
+from raylm.training.publishing import publish_model
+from raylm.training.resuming import Verified
 from raylm.training.step import Counters, TrainStep
-from raylm.training.weights import load_into, read_tensors, write_model, write_tensors
+from raylm.training.weights import load_into, small_files
 
-# From this size on, a checkpoint is written in a thread while training goes on. A smaller one takes too little time.
+# A smaller model on a local disk is written so quickly that training waits for it, and is safe a step sooner.
 BACKGROUND_MIN_PARAMETERS = 10_000_000
 
 
-class Snapshot(NamedTuple):
-    """All that goes into a checkpoint."""
+class _Save(NamedTuple):
+    """All that goes into a checkpoint from this rank."""
 
+    checkpoint: Checkpoint
+    tensors: dict[str, Tensor]
     progress: Progress
-    before_decay: bool
     provenance: dict[str, Any]
-    weights: dict[str, Tensor]
-    optimizer_state: dict[str, Any]
-    carried_state: State
-
-
-def find_newest(run: Run, process_group: ProcessGroup, logger: RunLogger) -> Checkpoint | None:
-    """Return the run's newest intact checkpoint. Rank 0 verifies it for all ranks."""
-    if run.record() is None:
-        raise not_visible(run.place)
-    newest = run.checkpoints.newest_whole(logger.warn) if process_group.is_rank_zero else None
-    return process_group.broadcast_object(newest)
+    manifest: dict[str, Any]
 
 
 class Checkpointer:
-    """Every rank calls every public method. All ranks read, and only rank 0 writes."""
+    """Every rank calls every public method."""
 
     def __init__(
-        self, job: Job, train_step: TrainStep, logger: RunLogger, on_saved: Callable[[Place, int], None]
+        self, job: Job, train_step: TrainStep, logger: RunLogger, on_saved: Callable[[Place, dict[str, Any]], None]
     ) -> None:
         self.job = job
         self.run = job.run
+        self.fence = job.fence or Fence(job.run.place)
         self.train_step = train_step
         self.process_group = train_step.process_group
         self.logger = logger
         self.on_saved = on_saved
-        self.saves_in_background = train_step.model.parameter_count() >= BACKGROUND_MIN_PARAMETERS
+        is_large = train_step.model.parameter_count() >= BACKGROUND_MIN_PARAMETERS
+        self.saves_in_background = is_large or not job.run.place.is_local
         self._writer = ThreadPoolExecutor(max_workers=1)
-        self._unfinished: Checkpoint | None = None
-        self._write_in_background: Future[None] | None = None
+        self._writers_group = self.process_group.side_group(seconds_in(job.config.cluster.timeout))
+        self._unfinished: tuple[_Save, Future[None]] | None = None
+        self._log_error: StorageError | None = None
 
     def close(self) -> None:
         """Let a write in the background end, so that it does not outlive the lock on the run folder."""
         self._writer.shutdown()
 
-    def restore(self, newest: Checkpoint | None) -> Progress:
-        """Load the result of `find_newest`, or else what the run starts from, and cut the logs back to match."""
-        if newest:
-            progress = self._load_checkpoint(newest)
-            self.logger.open(up_to_step=newest.step)
-        else:
-            progress = self._load_origin()
-            self.logger.open(up_to_step=None)
+    def restore(self, found: Verified | None) -> Progress:
+        """Load the checkpoint, or else the weights of `train.init_from`, and cut the logs back to match."""
+        train_step = self.train_step
+        progress = Progress()
+        if found:
+            progress = Progress(**found.manifest["progress"])
+            snapshot.restore(train_step, found.folder, found.manifest)
+            train_step.counters = Counters(**progress.counters)
+        elif self.job.origin:
+            load_into(train_step.model, self.job.origin.place)
+            train_step.state = train_step.model.initial_state(self.job.config.train.batch_size)
 
+        is_own = found is not None and not found.is_branch
+        if not is_own:
+            # The other run's best checkpoint is not in this run's folder, so a branch chooses its own.
+            progress = replace(progress, best_step=None, best_loss=None)
+        self.logger.open(up_to_step=progress.step if is_own else None, fence=self.fence)
         if self.process_group.is_rank_zero:
             self._restore_best(progress)
         return self.process_group.broadcast_object(progress)
 
-    def _load_origin(self) -> Progress:
-        """Load what `train.resume_from` or `train.init_from` names, if either is set."""
-        origin = self.job.origin
-        if origin is None:
-            return Progress()
-        if not origin.place.exists():
-            raise not_visible(origin.place)
-
-        if self.job.config.train.resume_from:
-            progress = self._load_checkpoint(Checkpoint(0, origin.place))
-            # The other run's best checkpoint is not in this run's folder, so this run chooses its own.
-            return replace(progress, best_step=None, best_loss=None)
-
-        model = self.train_step.model
-        load_into(model, origin.place)
-        self.train_step.state = model.initial_state(self.job.config.train.batch_size)
-        return Progress()
-
-    def _load_checkpoint(self, checkpoint: Checkpoint) -> Progress:
-        train_step = self.train_step
-        progress = checkpoint.progress()
-        load_into(train_step.model, checkpoint.place)
-        with (checkpoint.place / checkpoints.OPTIMIZER).fetched() as file:
-            optimizer_state = torch.load(file, map_location="cpu", weights_only=True)
-        train_step.optimizer.load_state_dict(train_step.model, optimizer_state)
-        if train_step.state:
-            state = read_tensors(checkpoint.place / checkpoints.ROW_STATE)
-            train_step.state = {name: tensor.to(train_step.device) for name, tensor in state.items()}
-        train_step.counters = Counters(**progress.counters)
-        return progress
-
     def _restore_best(self, progress: Progress) -> None:
         """Rewrite `best/`, which a crash may have left half replaced, or newer than the restored checkpoint."""
-        if progress.best_step is None:
+        if progress.best_step is None or self._best_is_current(progress):
             return
         best = self.run.checkpoints.of(progress.best_step)
         was_just_verified = progress.best_step == progress.step
         damage = None if was_just_verified else best.fault()
         if not damage:
-            self._copy_model(best.step, self.run.best)
+            self._publish(best.step, self.run.best)
         elif ModelFolder.at(Place.of(self.run.best)):
             self.logger.warn(f"The best checkpoint, {best.place}, is not intact: {damage}. best/ stays as it is.")
         else:
@@ -130,100 +110,104 @@ class Checkpointer:
             progress.best_step = None
             progress.best_loss = None
 
-    def start_save(self, progress: Progress, val_loss: float | None, *, before_decay: bool) -> None:
-        """Save the training state. A large one is only copied to host memory here, and `finish_save` must follow."""
+    def _best_is_current(self, progress: Progress) -> bool:
+        """Only a remote `best/` is taken at its word, since rewriting it would send the whole model twice."""
+        place = Place.of(self.run.best)
+        folder = None if place.is_local else ModelFolder.at(place)
+        if folder is None:
+            return False
+        return (folder.provenance["step"], folder.provenance["val_loss"]) == (progress.best_step, progress.best_loss)
+
+    def start_save(self, progress: Progress, record: dict[str, Any], *, before_decay: bool) -> None:
+        """Begin to save the training state. `record` has this step's metrics. `finish_save` must follow."""
         self.finish_save()
-        self._unfinished = self.run.checkpoints.of(progress.step)
-        if self.process_group.is_rank_zero:
-            self.logger.flush()
-            snapshot = self._snapshot(progress, val_loss, before_decay)
-            if self.saves_in_background:
-                self._write_in_background = self._writer.submit(self._write, _copied_to_cpu(snapshot))
-            else:
-                self._write(snapshot)
-        if not self.saves_in_background:
-            self.finish_save()
-
-    def is_written(self) -> bool:
-        """On rank 0, whether a save in the background has ended, so that `finish_save` would not have to wait."""
-        return self._write_in_background is not None and self._write_in_background.done()
-
-    def finish_save(self) -> None:
-        """Wait for the save that was started last, raise its error if it failed, and announce the checkpoint."""
-        checkpoint = self._unfinished
-        if checkpoint is None:
-            return
-        if self._write_in_background:
-            self._write_in_background.result()
-        self._write_in_background = None
-        self._unfinished = None
-        self.logger.emit(Saved(checkpoint.step))
-        self.on_saved(checkpoint.place, checkpoint.step)
-
-    def _snapshot(self, progress: Progress, val_loss: float | None, before_decay: bool) -> Snapshot:
         train_step = self.train_step
-        model = train_step.model
+        tensors, optimizer_values = snapshot.take(train_step)
+        progress = replace(progress, counters=asdict(train_step.counters), other_seconds=dict(progress.other_seconds))
         provenance = {
             "step": progress.step,
             "tokens": progress.tokens,
-            "val_loss": val_loss,
-            "parameters": model.parameter_count(),
+            "val_loss": record.get("val/loss"),
+            "parameters": train_step.model.parameter_count(),
             "precision": train_step.precision,
             "fast_paths": dispatch.used_paths(),
             **self.job.provenance,
         }
-        return Snapshot(
-            progress=replace(progress, counters=asdict(train_step.counters)),
-            before_decay=before_decay,
-            provenance=provenance,
-            weights=model.state_dict(),
-            optimizer_state=train_step.optimizer.state_dict(model),
-            carried_state=train_step.state,
-        )
+        manifest = {
+            "before_decay": before_decay,
+            "identity": self.job.identity,
+            SHUFFLE_KEY: self.job.shuffle_shards,
+            "metrics": finite_only(record),
+            "saved_at": time.time(),
+            snapshot.VALUES_KEY: optimizer_values,
+        }
+        save = _Save(self.run.checkpoints.of(progress.step), tensors, progress, provenance, manifest)
+        self._unfinished = (save, self._writer.submit(self._write, save))
+        if not self.saves_in_background:
+            self.finish_save()
 
-    def _write(self, snapshot: Snapshot) -> None:
-        """Write a checkpoint, then `best/` if it is the best, and only then delete older checkpoints."""
-        progress = snapshot.progress
-        with self.run.checkpoints.writing(progress, self.job.identity, snapshot.before_decay) as folder:
-            self._write_files(folder, snapshot)
-        if progress.best_step == progress.step:
-            self._copy_model(progress.step, self.run.best)
-        self.run.checkpoints.prune(progress.step, self.job.config.train.keep_checkpoints)
+    def is_written(self) -> bool:
+        """On rank 0, whether a save has ended on all ranks, so that `finish_save` would not have to wait."""
+        return self._unfinished is not None and self._unfinished[1].done()
 
-    def _write_files(self, folder: Path, snapshot: Snapshot) -> None:
-        write_model(folder, self.job.blueprint, snapshot.weights, self.job.dataset.tokenizer, snapshot.provenance)
-        if snapshot.carried_state:
-            write_tensors(snapshot.carried_state, folder / checkpoints.ROW_STATE)
+    def finish_save(self) -> None:
+        """Wait for the save that was started last, raise its error if it failed, and announce the checkpoint."""
+        if self._unfinished is None:
+            return
+        save, written = self._unfinished
+        self._unfinished = None
+        written.result()
+        if self._log_error:
+            self.logger.warn(f"The logs could not be uploaded, and will be with the next checkpoint. {self._log_error}")
+            self._log_error = None
+        self.logger.emit(Saved(save.checkpoint.step))
+        self.on_saved(save.checkpoint.place, save.manifest["metrics"])
+
+    def _write(self, save: _Save) -> None:
+        """This runs in the writer's thread. No rank writes before rank 0 has joined it in `write_parts`."""
+        is_rank_zero = self.process_group.is_rank_zero
+        if is_rank_zero:
+            self.fence.check()
+            save.checkpoint.remove()  # An earlier attempt may have left a damaged checkpoint of this step.
         try:
-            with (folder / checkpoints.OPTIMIZER).open("wb") as file:
-                torch.save(snapshot.optimizer_state, file)
-        except RuntimeError as error:
-            # On a full disk, torch.save raises a RuntimeError while closing its file. The OSError is the real cause.
-            if isinstance(error.__context__, OSError):
-                raise error.__context__ from None
+            hashes = write_parts(save.tensors, save.checkpoint.place, self._writers_group)
+            save.tensors.clear()
+            if is_rank_zero:
+                self._seal(save, hashes)
+        except StorageError:
+            if is_rank_zero and save.checkpoint.place.is_local:
+                with suppress(RaylmError):
+                    save.checkpoint.remove()  # On a full disk, the parts would keep the room that a resume needs.
             raise
 
+        if is_rank_zero:
+            step = save.progress.step
+            if save.progress.best_step == step:
+                self._publish(step, self.run.best)
+            self.run.checkpoints.prune(step, self.job.config.train.keep_checkpoints)
+            self.run.checkpoints.write_ray_index()
+
+    def _seal(self, save: _Save, hashes: dict[str, str]) -> None:
+        weights_hash = digest({name: hash for name, hash in hashes.items() if name != METADATA})
+        provenance = {"weights_hash": weights_hash} | save.provenance
+        for name, content in small_files(self.job.blueprint, self.job.dataset.tokenizer, provenance).items():
+            (save.checkpoint.place / name).write(content)
+            hashes[name] = hashlib.sha256(content).hexdigest()
+        try:
+            self.logger.flush()
+        except StorageError as error:
+            self._log_error = error
+        self.fence.check()
+        save.checkpoint.seal(save.progress, hashes, **save.manifest)
+
     def publish_final(self, progress: Progress) -> None:
-        """Copy the last checkpoint's model to `final/`. Without a validation split, it is `best/` too."""
+        """Write the last checkpoint's model as `final/`. Without a validation split, it is `best/` too."""
         if self.process_group.is_rank_zero:
-            self._copy_model(progress.step, self.run.final)
+            self._publish(progress.step, self.run.final)
             if progress.best_step is None:
-                self._copy_model(progress.step, self.run.best)
+                self._publish(progress.step, self.run.best)
         self.process_group.wait_for_rank_zero()
 
-    def _copy_model(self, step: int, target: str) -> None:
-        source = ModelFolder(self.run.checkpoints.of(step).place, self.job.blueprint, {})
-        source.copy_to(Place.of(target))
-
-
-def _copied_to_cpu(snapshot: Snapshot) -> Snapshot:
-    """Return a snapshot that shares no tensor with the model and the optimizer, which go on changing."""
-
-    def copy(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.detach().to("cpu", copy=True)
-        if isinstance(value, dict):
-            return {key: copy(item) for key, item in value.items()}
-        return value
-
-    return Snapshot(*(copy(part) for part in snapshot))
+    def _publish(self, step: int, target: str) -> None:
+        self.fence.check()
+        publish_model(self.run.checkpoints.of(step).place, Place.of(target))

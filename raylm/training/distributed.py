@@ -4,7 +4,8 @@ With a world size of 1 every collective is a no-op, so `torch.distributed` need 
 """
 
 import math
-from dataclasses import dataclass, field
+import socket
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ class ProcessGroup:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     rank: int = 0
     world_size: int = 1
+    node: str = field(default_factory=socket.gethostname)
 
     @property
     def is_rank_zero(self) -> bool:
@@ -74,6 +76,22 @@ class ProcessGroup:
         for transfer in transfers:
             transfer.wait()
 
+    def all_gather_object(self, value: T) -> list[T]:
+        """Return every rank's value, by rank."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def barrier(self) -> None:
+        self.all_gather_object(None)
+
+    def side_group(self, timeout: float) -> dist.ProcessGroup | None:
+        """Return a second group of all ranks, in which a thread can send Python objects while training goes on."""
+        if self.world_size == 1:
+            return None
+        return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+
     def wait_for_rank_zero(self) -> None:
         self.broadcast_object(None)
 
@@ -94,6 +112,10 @@ class ProcessGroup:
         start = math.ceil(batch_size * self.rank / self.world_size)
         stop = math.ceil(batch_size * (self.rank + 1) / self.world_size)
         return _cut(start, stop, size)
+
+    def most_micro_batches(self, batch_size: int, micro_batch_size: int | None, *, may_shrink: bool = False) -> int:
+        """The most micro-batches that `split_batch` gives any rank. Rank 0 always has that many."""
+        return len(replace(self, rank=0).split_batch(batch_size, micro_batch_size, may_shrink=may_shrink))
 
 
 def _cut(start: int, stop: int, size: int) -> list[slice]:

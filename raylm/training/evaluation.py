@@ -41,9 +41,13 @@ def evaluate(
     process_group: ProcessGroup,
     precision: str,
     max_sequences: int | None = None,
+    *,
+    in_lockstep: bool = False,
 ) -> dict[str, float]:
     """The family's metrics on a split, or nothing if the split does not exist. All ranks must call this."""
-    local_sums = evaluate_on_this_rank(model, loader, split, process_group, precision, max_sequences)
+    local_sums = evaluate_on_this_rank(
+        model, loader, split, process_group, precision, max_sequences, in_lockstep=in_lockstep
+    )
     by_source = {source: process_group.all_reduce_sums(sums) for source, sums in local_sums.items()}
     return metrics_from_sums(model, loader.dataset, split, by_source)
 
@@ -56,11 +60,13 @@ def evaluate_on_this_rank(
     precision: str,
     max_sequences: int | None = None,
     track: Callable[[list[slice]], Iterable[slice]] = iter,
+    *,
+    in_lockstep: bool = False,
 ) -> dict[str, Sums]:
     """This rank's sums for each source of the data.
 
     With `max_sequences`, that many sequences of each source are scored, evenly spaced over the split. `track` may
-    wrap the list of micro-batches in a progress bar.
+    wrap the list of micro-batches in a progress bar. With `in_lockstep`, every rank makes the same number of passes.
     """
     settings = loader.config.train
     micro_batch_size = process_group.micro_batch_size(settings.batch_size, settings.micro_batch_size)
@@ -73,11 +79,14 @@ def evaluate_on_this_rank(
             micro_batches = process_group.split_batch(count, micro_batch_size)
             sums: Sums = {}
             # A rank without work scores one sequence anyway, to learn the keys and shapes that the all-reduce needs.
-            for part in track(micro_batches or [slice(0, 1)]):
+            passes = process_group.most_micro_batches(count, micro_batch_size) if in_lockstep else 1
+            padding = [slice(0, 1)] * (passes - len(micro_batches))
+            for position, part in enumerate(track(micro_batches + padding)):
                 indices = [number * len(sequences) // count for number in range(part.start, part.stop)]
-                add_sums(sums, model.evaluate([sequences[index] for index in indices], indices, unigram))
-            if not micro_batches:
-                sums = {key: torch.zeros_like(value) for key, value in sums.items()}
+                scored = model.evaluate([sequences[index] for index in indices], indices, unigram)
+                if position >= len(micro_batches):
+                    scored = {key: torch.zeros_like(value) for key, value in scored.items()}
+                add_sums(sums, scored)
             by_source[source] = sums
     return by_source
 
@@ -120,6 +129,10 @@ def sample(model: Family, tokenizer: Tokenizer, prompt: str, precision: str) -> 
     vocabulary = tokenizer.vocabulary
     token_ids = tokenizer.encode_plainly(prompt).tolist() if vocabulary.is_text else []
     token_ids = [token_id for token_id in token_ids if token_id != vocabulary.unknown_id]
-    sampling = model.sampling.model_copy(update={"max_tokens": SAMPLE_TOKENS, "temperature": SAMPLE_TEMPERATURE})
+    # A sharded model samples on all ranks at once. Never stopping early keeps them in step, even if they round apart.
+    options = {"max_tokens": SAMPLE_TOKENS, "temperature": SAMPLE_TEMPERATURE, "stop_at_end": False}
     with inference(model, precision):
-        return tokenizer.decode(token_ids + model.generate(token_ids, sampling))
+        generated = model.generate(token_ids, model.sampling.model_copy(update=options))
+    if model.sampling.stop_at_end and vocabulary.end_id in generated:
+        generated = generated[: generated.index(vocabulary.end_id)]
+    return tokenizer.decode(token_ids + generated)

@@ -80,5 +80,5 @@ class Hooks:
     on_event: Listener = lambda event: None
     # This is called in each step. If it returns True on rank 0, all ranks save and stop after that step.
     should_stop: Callable[[], bool] = lambda: False
-    # Every rank calls this after each checkpoint, with the checkpoint's folder and step.
-    saved: Callable[[Place, int], None] = lambda place, step: None
+    # Every rank calls this after each checkpoint, with the checkpoint's folder and its step's metrics.
+    saved: Callable[[Place, dict[str, Any]], None] = lambda place, metrics: None

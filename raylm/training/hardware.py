@@ -50,9 +50,9 @@ def precision_on(device: torch.device, requested: str) -> str:
     return requested
 
 
-def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+def autocast(device: torch.device, precision: str, *, cache_weights: bool = True) -> AbstractContextManager[Any]:
     if precision in MIXED_PRECISIONS:
-        return torch.autocast(device.type, DTYPES[precision])
+        return torch.autocast(device.type, DTYPES[precision], cache_enabled=cache_weights)
     return torch.autocast(device.type, enabled=False)
 
 
@@ -137,4 +137,11 @@ def _out_of_memory_error(config: Config, process_group: ProcessGroup) -> UserErr
     else:
         remedy = "Lower data.seq_len or the size of the model"
     device = device_name(process_group.device)
-    return UserError(f"The {device} ran out of memory. {remedy}; or set train.recompute=true.")
+    remedies = [remedy]
+    if not config.train.recompute:
+        remedies.append("set train.recompute=true")
+    if config.train.parallel == "ddp":
+        remedies.append("shard the model over several workers with train.parallel=fsdp")
+    else:
+        remedies.append("give train.parallel=fsdp more workers")
+    return UserError(f"The {device} ran out of memory. {'; or '.join(remedies)}. `raylm plan --gpu` says what fits.")

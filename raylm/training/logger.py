@@ -4,6 +4,7 @@ from typing import Any
 
 from raylm.artifacts.metrics_log import MetricsLog
 from raylm.artifacts.run import Run
+from raylm.storage.lock import Fence
 from raylm.training.distributed import ProcessGroup
 from raylm.training.events import Event, Listener, Notice, Recorded, Sampled
 
@@ -16,11 +17,11 @@ class RunLogger:
         self.is_enabled = process_group.is_rank_zero
         self.listener = listener
 
-    def open(self, up_to_step: int | None) -> None:
+    def open(self, up_to_step: int | None, fence: Fence) -> None:
         """Open the log files, keeping their records up to this step, or none of them."""
         if self.is_enabled:
-            self.metrics = MetricsLog(self.run.metrics_file, up_to_step)
-            self.samples = MetricsLog(self.run.samples_file, up_to_step)
+            self.metrics = MetricsLog(self.run.metrics_file, up_to_step, fence)
+            self.samples = MetricsLog(self.run.samples_file, up_to_step, fence)
 
     def emit(self, event: Event) -> None:
         if self.is_enabled:

@@ -7,6 +7,7 @@ The position in the data and all randomness are computed from the step number, s
 import math
 import time
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from raylm.artifacts.job import Job
@@ -15,13 +16,15 @@ from raylm.errors import Diverged, UserError
 from raylm.ops import dispatch
 from raylm.settings.config import seconds_in
 from raylm.storage import Place
-from raylm.training import evaluation, hardware, schedule
-from raylm.training.checkpointer import Checkpointer, find_newest
+from raylm.training import evaluation, hardware, schedule, wall_time
+from raylm.training.checkpointer import Checkpointer
 from raylm.training.distributed import ProcessGroup
 from raylm.training.events import Hooks, Notice, Stepped
 from raylm.training.logger import RunLogger
 from raylm.training.metrics import TrainingMetrics
+from raylm.training.parallelize import parallelize
 from raylm.training.prefetch import load_batches
+from raylm.training.resuming import checkpoint_to_resume
 from raylm.training.step import StepResult, TrainStep, Update
 from raylm.training.weights import load_into
 
@@ -34,6 +37,7 @@ def train(job: Job, process_group: ProcessGroup, hooks: Hooks) -> bool:
         hardware.torch_settings(process_group.device, job.config.cluster.threads),
         dispatch.watching(notify=logger.warn),
     ):
+        job.run.place.assume_reachable()
         job.dataset.fetch()
         loop = TrainingLoop(job, process_group, hooks, logger)
         with closing(loop.checkpointer):
@@ -46,24 +50,30 @@ class TrainingLoop:
         self.config = job.config
         self.process_group = process_group
         self.hooks = hooks
-        self.loader = BatchLoader(job.dataset, job.config)
+        self.loader = BatchLoader(job.dataset, job.config, job.shuffle_shards)
         self.total_steps = self.loader.steps
         self.logger = logger
-        newest = find_newest(job.run, process_group, logger)
-        has_stored_weights = newest is not None or job.origin is not None
-        self.model = job.blueprint.build(job.config.train.seed, for_loading=has_stored_weights)
-        self.train_step = TrainStep(self.model, job.config, process_group)
-        self.checkpointer = Checkpointer(job, self.train_step, logger, on_saved=hooks.saved)
-        self.progress = self.checkpointer.restore(newest)
+        with checkpoint_to_resume(job, process_group, logger) as found:
+            has_stored_weights = found is not None or job.origin is not None
+            self.parallel = parallelize(job.blueprint, job.config, process_group, for_loading=has_stored_weights)
+            self.model = self.parallel.model
+            self.train_step = TrainStep(self.parallel)
+            self.checkpointer = Checkpointer(job, self.train_step, logger, on_saved=hooks.saved)
+            self.progress = self.checkpointer.restore(found)
         self.metrics = TrainingMetrics(self.train_step, self.loader, self.progress)
         self.last_save_time = time.monotonic()
+
+        # If this command wrote the checkpoint, then all the time since was lost to a restart.
+        saved_at = found.manifest.get("saved_at", 0.0) if found else 0.0
+        wall_time.add(self.progress, "restarts", time.time() - max(saved_at, job.started_at))
 
     def run(self) -> bool:
         progress = self.progress
         self._start()
         remaining_steps = range(progress.step, self.total_steps)
         step_start = time.perf_counter()
-        for tokens, updates in load_batches(self._load_batch, remaining_steps, self.process_group.device):
+        batches = load_batches(self._load_batch, remaining_steps, self.process_group.device)
+        for tokens, updates in wall_time.waiting_for(batches, progress):
             lr_scale = schedule.lr_scale(self.config.optim, progress.step, self.total_steps)
             result = self.train_step.step(updates, progress.step, lr_scale, self._signals)
             seconds = time.perf_counter() - step_start
@@ -73,13 +83,13 @@ class TrainingLoop:
             self._announce_step(result, tokens / seconds)
 
             if "checkpoint_written" in result.signals:
-                self.checkpointer.finish_save()
-            val_loss = self._log_and_evaluate(result, lr_scale)
+                self._finish_save()
+            record = self._log_and_evaluate(result, lr_scale)
             should_stop = "stop" in result.signals
             if should_stop or "save_timer_expired" in result.signals or self._step_needs_checkpoint():
-                self._save(val_loss)
+                self._save(record or self.metrics.of_step(result, lr_scale))
             if should_stop and not self._is_last_step:
-                self.checkpointer.finish_save()
+                self._finish_save()
                 return False
             step_start = time.perf_counter()
         self._finish()
@@ -139,28 +149,37 @@ class TrainingLoop:
         sequences_seen = self.progress.step * batch_size
         return sequences_seen % self.loader.sequences_per_epoch < batch_size
 
-    def _log_and_evaluate(self, result: StepResult, lr_scale: float) -> float | None:
-        """Write this step's record and sample if they are due. Return the validation loss if it was measured."""
+    def _log_and_evaluate(self, result: StepResult, lr_scale: float) -> dict[str, Any] | None:
+        """Write this step's record and sample if they are due, and return the record."""
         settings = self.config.train
         should_evaluate = self._is_last_step or self._is_due(settings.eval_every)
         should_log = should_evaluate or self.progress.step == 1 or self._is_due(settings.log_every)
         if not should_log:
             return None
 
-        record = {"step": self.progress.step} | self.metrics.record(result, lr_scale)
+        record = self.metrics.of_step(result, lr_scale) | self.metrics.of_speed()
         if should_evaluate:
             record |= _with_val_prefix(self._validate())
         self.logger.log_metrics(record)
 
-        val_loss = record.get("val/loss")
         should_sample = self._is_last_step or self._is_due(settings.sample_every * settings.eval_every)
-        if should_sample and settings.sample_every and self.process_group.is_rank_zero:
-            self._write_sample(val_loss)
-        return val_loss
+        if should_sample and settings.sample_every:
+            self._write_sample(record.get("val/loss"))
+        return record
 
     def _evaluate(self, split: str, max_sequences: int | None = None) -> dict[str, float]:
-        precision = self.train_step.precision
-        scores = evaluation.evaluate(self.model, self.loader, split, self.process_group, precision, max_sequences)
+        evaluate = partial(
+            evaluation.evaluate,
+            self.model,
+            self.loader,
+            split,
+            self.process_group,
+            self.train_step.precision,
+            max_sequences,
+            in_lockstep=self.parallel.needs_lockstep,
+        )
+        with wall_time.spent_on(self.progress, "evaluation"):
+            scores = self.parallel.infer(evaluate)
         if scores and not math.isfinite(scores["loss"]):
             raise Diverged(
                 f"At step {self.progress.step}, the {split} loss is not finite: the run has diverged. "
@@ -178,8 +197,12 @@ class TrainingLoop:
         return scores
 
     def _write_sample(self, val_loss: float | None) -> None:
+        if not (self.process_group.is_rank_zero or self.parallel.needs_lockstep):
+            return
         prompt = self.config.train.sample_prompt
-        text = evaluation.sample(self.model, self.job.dataset.tokenizer, prompt, self.train_step.precision)
+        sample = partial(evaluation.sample, self.model, self.job.dataset.tokenizer, prompt, self.train_step.precision)
+        with wall_time.spent_on(self.progress, "evaluation"):
+            text = self.parallel.infer(sample)
         self.logger.log_sample({"step": self.progress.step, "val/loss": val_loss, "text": text})
 
     def _save_timer_expired(self) -> bool:
@@ -203,21 +226,29 @@ class TrainingLoop:
         """A longer run with the `wsd` schedule is identical up to this step, so it can branch off here."""
         return self.progress.step == schedule.decay_start(self.config.optim, self.total_steps)
 
-    def _save(self, val_loss: float | None) -> None:
-        self.checkpointer.start_save(self.progress, val_loss, before_decay=self._is_last_step_before_decay())
+    def _save(self, record: dict[str, Any]) -> None:
+        with wall_time.spent_on(self.progress, "saving"):
+            self.checkpointer.start_save(self.progress, record, before_decay=self._is_last_step_before_decay())
         self.last_save_time = time.monotonic()
+
+    def _finish_save(self) -> None:
+        with wall_time.spent_on(self.progress, "saving"):
+            self.checkpointer.finish_save()
 
     def _finish(self) -> None:
         """Score the final weights on the whole validation split and the best weights on the test split."""
-        self.checkpointer.finish_save()
-        self.checkpointer.publish_final(self.progress)
+        self._finish_save()
+        with wall_time.spent_on(self.progress, "saving"):
+            self.checkpointer.publish_final(self.progress)
         report = self.metrics.final_report()
         report["val"] = self._evaluate("validation") or None
         report["test"] = None
         if self.loader.held_out("test"):
             load_into(self.model, Place.of(self.job.run.best))
             report["test"] = self._evaluate("test")
+        report["wall_seconds"] = wall_time.totals(self.progress)
         if self.process_group.is_rank_zero:
+            self.checkpointer.fence.check()
             self.job.run.report_file.write_json(report)
 
 

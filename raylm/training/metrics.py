@@ -11,7 +11,7 @@ import torch
 
 from raylm.artifacts.checkpoints import Progress
 from raylm.data.loader import BatchLoader
-from raylm.training import hardware
+from raylm.training import hardware, wall_time
 from raylm.training.events import Started
 from raylm.training.step import StepResult, TrainStep
 
@@ -49,10 +49,10 @@ class TrainingMetrics:
             precision=self.train_step.precision,
         )
 
-    def record(self, result: StepResult, lr_scale: float) -> dict[str, Any]:
-        """The record of the step that just ended. Its speed is the mean since the previous record."""
+    def of_step(self, result: StepResult, lr_scale: float) -> dict[str, Any]:
+        """The figures of the step that just ended."""
         progress = self.progress
-        record: dict[str, Any] = {"tokens": progress.tokens}
+        record: dict[str, Any] = {"step": progress.step, "tokens": progress.tokens}
         if result.grad_norms:
             record["train/loss"] = result.mean_loss
             record["train/grad_norm"] = sum(result.grad_norms) / len(result.grad_norms)
@@ -63,7 +63,12 @@ class TrainingMetrics:
             record[key] = epochs
         if self.train_step.counters.skipped:
             record["train/skipped_updates"] = self.train_step.counters.skipped
+        return record
 
+    def of_speed(self) -> dict[str, Any]:
+        """The mean speed since the previous call, the memory in use, and where the time has gone so far."""
+        progress = self.progress
+        record: dict[str, Any] = {f"perf/seconds/{kind}": total for kind, total in wall_time.totals(progress).items()}
         tokens = progress.tokens - self._tokens_at_last_record
         seconds = progress.train_seconds - self._seconds_at_last_record
         self._tokens_at_last_record = progress.tokens
@@ -91,6 +96,7 @@ class TrainingMetrics:
             "parameters": self.model.parameter_count(),
             "flops": self.flops_per_token * progress.tokens,
             "workers": self.world_size,
+            "parallel": self.config.train.parallel,
             "device": hardware.device_name(self.device),
             "precision": self.train_step.precision,
             "train_seconds": progress.train_seconds,

@@ -7,18 +7,25 @@ This version batches small matrices of the same shape into stacks, and uses bflo
 Orthogonalising is expensive, so each stack has one owner: the rank that computes its update and broadcasts it. The
 stacks do not depend on the world size, so neither does the result. The momentum is cheap to update, so every rank keeps
 all of it, and a checkpoint resumes at any world size.
+
+Under FSDP, each rank has only some rows of each matrix and of its momentum. The owner then gathers the stack's rows,
+and sends each rank its rows of the update.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from raylm.ops.dispatch import device_type
 from raylm.ops.orthogonalize import orthogonalize, orthogonalize_flops
 from raylm.training.distributed import ProcessGroup
+from raylm.training.sharded import is_sharded, local
 
 # A stack of this size keeps a GPU busy. Larger ones would be too few to divide evenly among the ranks.
 MAX_STACK_ELEMENTS = 1 << 22
@@ -47,6 +54,9 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         stacks = [stack for group in self.param_groups for stack in stacks_of(group)]
+        if stacks and is_sharded(stacks[0].matrices[0]):
+            self._step_sharded(stacks)
+            return
         for stack_by_owner in assign_owners(stacks, self.process_group.world_size):
             # Every rank computes its own update before it waits for any other.
             updates = {owner: self._make_update(stack, owner) for owner, stack in stack_by_owner.items()}
@@ -56,23 +66,70 @@ class Muon(torch.optim.Optimizer):
 
     def _make_update(self, stack: Stack, owner: int) -> Tensor:
         """Advance the momentum. Return the stack's update on its owner, and a buffer to receive it on other ranks."""
-        matrices, group = stack
-        for matrix in matrices:
+        self._advance_momentum(stack)
+        first = stack.matrices[0]
+        if owner != self.process_group.rank:
+            return first.new_empty(len(stack.matrices), *first.shape, dtype=_update_dtype(first))
+        return orthogonalize(self._nesterov_directions(stack)).to(_update_dtype(first)).contiguous()
+
+    def _step_sharded(self, stacks: list[Stack]) -> None:
+        group = cast(Any, stacks[0].matrices[0]).device_mesh.get_group("shard")
+        for stack_by_owner in assign_owners(stacks, group.size()):
+            gathered = {}
+            for owner, stack in stack_by_owner.items():
+                self._advance_momentum(stack)
+                gathered[owner] = _gather_rows(self._nesterov_directions(stack), len(stack.matrices[0]), owner, group)
+
+            updates = {owner: orthogonalize(whole) for owner, whole in gathered.items() if whole is not None}
+            for owner, stack in stack_by_owner.items():
+                _apply_update(stack, _scatter_rows(updates.get(owner), stack, owner, group))
+
+    def _advance_momentum(self, stack: Stack) -> None:
+        for matrix in stack.matrices:
             if not self.state[matrix]:
                 self.state[matrix]["momentum"] = torch.zeros_like(matrix)
-        gradients: list[Any] = [matrix.grad for matrix in matrices]
-        buffers = [self.state[matrix]["momentum"] for matrix in matrices]
-        torch._foreach_lerp_(buffers, gradients, 1 - group["momentum"])
+        torch._foreach_lerp_(self._momenta(stack), _gradients(stack), 1 - stack.group["momentum"])
 
-        # A GPU orthogonalises in bfloat16, so sending the result in that type halves the traffic and loses nothing.
-        first = matrices[0]
-        is_float32_on_gpu = first.dtype == torch.float32 and device_type(first) == "cuda"
-        dtype = torch.bfloat16 if is_float32_on_gpu else first.dtype
-        if owner != self.process_group.rank:
-            return first.new_empty(len(matrices), *first.shape, dtype=dtype)
+    def _nesterov_directions(self, stack: Stack) -> Tensor:
+        return torch.stack(torch._foreach_lerp(_gradients(stack), self._momenta(stack), stack.group["momentum"]))
 
-        nesterov_directions = torch._foreach_lerp(gradients, buffers, group["momentum"])
-        return orthogonalize(torch.stack(nesterov_directions)).to(dtype).contiguous()
+    def _momenta(self, stack: Stack) -> list[Tensor]:
+        return [local(self.state[matrix]["momentum"]) for matrix in stack.matrices]
+
+
+def _gradients(stack: Stack) -> list[Tensor]:
+    return [local(cast(Tensor, matrix.grad)) for matrix in stack.matrices]
+
+
+def _update_dtype(matrix: Tensor) -> torch.dtype:
+    """A GPU orthogonalises in bfloat16, so sending the result in that type halves the traffic and loses nothing."""
+    return torch.bfloat16 if matrix.dtype == torch.float32 and device_type(matrix) == "cuda" else matrix.dtype
+
+
+def _padded(stacked: Tensor, rows: int) -> Tensor:
+    """Collectives need equal sizes, and the last ranks may have fewer rows."""
+    return F.pad(stacked, (0, 0, 0, rows - stacked.shape[1]))
+
+
+def _gather_rows(own_rows: Tensor, total_rows: int, owner: int, group: dist.ProcessGroup) -> Tensor | None:
+    """Return the whole stack on its owner, and None on the other ranks."""
+    own_rows = _padded(own_rows, math.ceil(total_rows / group.size()))
+    by_rank = [torch.empty_like(own_rows) for _ in range(group.size())] if owner == group.rank() else None
+    dist.gather(own_rows, by_rank, group=group, group_dst=owner)
+    return torch.cat(by_rank, dim=1)[:, :total_rows].contiguous() if by_rank else None
+
+
+def _scatter_rows(update: Tensor | None, stack: Stack, owner: int, group: dist.ProcessGroup) -> Tensor:
+    """Return this rank's rows of the update, which only the owner has."""
+    total_rows, columns = stack.matrices[0].shape
+    rows = math.ceil(total_rows / group.size())
+    own_matrix = local(stack.matrices[0])
+    received = own_matrix.new_empty(len(stack.matrices), rows, columns, dtype=_update_dtype(own_matrix))
+    by_rank = None
+    if update is not None:
+        by_rank = [part.to(received.dtype).contiguous() for part in _padded(update, rows * group.size()).split(rows, 1)]
+    dist.scatter(received, by_rank, group=group, group_src=owner)
+    return received[:, : len(own_matrix)]
 
 
 def assign_owners(stacks: list[Stack], world_size: int) -> Iterator[dict[int, Stack]]:
@@ -100,10 +157,11 @@ def stacks_of(group: dict[str, Any]) -> Iterator[Stack]:
 
 
 def _apply_update(stack: Stack, update: Tensor) -> None:
-    matrices, group = stack
+    group = stack.group
+    matrices = [local(matrix) for matrix in stack.matrices]
     if group["weight_decay"]:
         torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
     # A tall orthogonal matrix has smaller entries than a square one with as many columns. This makes up for it.
-    rows, columns = matrices[0].shape
+    rows, columns = stack.matrices[0].shape
     shape_scale = max(1, rows / columns) ** 0.5
     torch._foreach_add_(matrices, update.to(matrices[0].dtype).unbind(), alpha=-group["lr"] * shape_scale)

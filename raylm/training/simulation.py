@@ -23,6 +23,7 @@ from raylm.settings.config import Config
 from raylm.settings.gpus import GPU
 from raylm.training.distributed import ProcessGroup
 from raylm.training.optimizers import OPTIMIZERS
+from raylm.training.parallelize import parallelize
 from raylm.training.speed import LR_SCALE, random_sequences
 from raylm.training.step import TrainStep
 
@@ -104,7 +105,7 @@ def count_step(
     fake_tensors = FakeTensorMode(allow_non_fake_inputs=True)
     with simulating(gpu):
         with fake_tensors, group.memory:
-            train_step = TrainStep(blueprint.build(), config, group)
+            train_step = TrainStep(parallelize(blueprint, config, group))
         first_update = train_step.load(random_sequences(config, blueprint), step=0)[0]
         with fake_tensors, group.memory:
             group.memory.peak = group.memory.current

@@ -19,6 +19,8 @@ from raylm.ops.trials import synchronize
 from raylm.settings.config import Config
 from raylm.training import hardware
 from raylm.training.distributed import ProcessGroup
+from raylm.training.parallelize import parallelize
+from raylm.training.sharded import local
 from raylm.training.step import Signals, StepResult, TrainStep
 
 WARMUP_STEPS = 2  # The first step compiles and creates the optimizer's state. The second may still compile.
@@ -53,7 +55,7 @@ class RandomSteps:
     def __init__(self, config: Config, blueprint: Blueprint, process_group: ProcessGroup) -> None:
         self.config = config
         self.blueprint = blueprint
-        self.train_step = TrainStep(blueprint.build(config.train.seed), config, process_group)
+        self.train_step = TrainStep(parallelize(blueprint, config, process_group))
         self.steps_done = 0
 
     def step(self, signals: Signals = dict) -> StepResult:
@@ -96,9 +98,10 @@ class RandomSteps:
         for optimizer in train_step.optimizer.optimizers:
             for state in optimizer.state.values():
                 tensors += [value for value in state.values() if isinstance(value, torch.Tensor)]
-        if train_step.process_group.world_size > 1:  # DDP keeps a buffer for the gradients.
+        if train_step.process_group.world_size > 1 and self.config.train.parallel == "ddp":
+            # DDP keeps a buffer for the gradients.
             tensors += [parameter for parameter in model.parameters() if parameter.requires_grad]
-        return sum(tensor.nbytes for tensor in tensors)
+        return sum(local(tensor).nbytes for tensor in tensors)
 
 
 def _peak_cpu_growth(work: Callable[[], object]) -> int:

@@ -15,12 +15,13 @@ import numpy as np
 import torch
 
 from raylm.errors import Diverged
-from raylm.models.family import Batch, Family, State, Sums
+from raylm.models.family import Batch, State, Sums
 from raylm.ops.cross_entropy import IGNORED
-from raylm.settings.config import Config
-from raylm.training import hardware, parallelize
-from raylm.training.distributed import ProcessGroup, add_sums
+from raylm.training import hardware
+from raylm.training.distributed import add_sums
 from raylm.training.optimizers import Optimizer
+from raylm.training.parallelize import Parallel
+from raylm.training.sharded import local
 
 # Dynamic loss scaling for fp16. The first two values are the defaults of torch.amp.GradScaler.
 INITIAL_LOSS_SCALE = 2.0**16
@@ -74,27 +75,31 @@ class StepResult:
 class TrainStep:
     """Holds a model with its optimizer, and trains it one step at a time."""
 
-    def __init__(self, model: Family, config: Config, process_group: ProcessGroup) -> None:
+    def __init__(self, parallel: Parallel) -> None:
+        model = parallel.model
+        config = parallel.config
+        process_group = parallel.process_group
+        self.parallel = parallel
+        self.model = model
         self.config = config
         self.process_group = process_group
-        self.device = process_group.device
-        self.precision = hardware.precision_on(self.device, config.train.precision)
-        self.model = parallelize.prepare_model(model, config.train, self.device, self.precision)
+        self.device = parallel.device
+        self.precision = parallel.precision
         self.parameters = list(model.parameters())
         self.optimizer = Optimizer(model, config.optim, process_group)
         self.counters = Counters()
-        self._objective: parallelize.Objective | None = None
 
         # Every rank holds the carried state of the whole batch, so a run can resume at any world size.
         self.state = model.initial_state(config.train.batch_size)
 
-        self.slices = process_group.split_batch(
-            config.train.batch_size, config.train.micro_batch_size, may_shrink=not config.has_fixed_micro_batches
-        )
-        self.is_idle = not self.slices
-        if self.is_idle:
-            # A rank without a micro-batch must still join DDP's all-reduce, so it runs one sequence with weight zero.
-            self.slices = [slice(0, 1)]
+        sizes = (config.train.batch_size, config.train.micro_batch_size)
+        may_shrink = not config.has_fixed_micro_batches
+        self.slices = process_group.split_batch(*sizes, may_shrink=may_shrink)
+        self.real_passes = len(self.slices)
+
+        # A rank must join the collectives of passes for which it has no micro-batch. It runs them with weight zero.
+        passes = process_group.most_micro_batches(*sizes, may_shrink=may_shrink) if parallel.needs_lockstep else 1
+        self.slices += [slice(0, 1)] * (passes - self.real_passes)
 
     def load(self, sequences: Sequence[np.ndarray], step: int) -> list[Update]:
         """Turn a step's sequences into this rank's micro-batches, on its device.
@@ -119,10 +124,7 @@ class TrainStep:
         `signals` returns flags that all ranks need to learn from rank 0, such as a request to stop. They travel with
         the loss, so they cost no collective or copy from the device of their own.
         """
-        trainable_set_changed = self.model.begin_step(step)
-        if trainable_set_changed or self._objective is None:
-            # DDP fixes the trainable parameters when it is built, so it must be built again.
-            self._objective = parallelize.apply_ddp(self.model, self.process_group)
+        self.parallel.begin_step(step)
         if not self.model.training:
             self.model.train()
         self.optimizer.set_lr_scale(lr_scale)
@@ -171,19 +173,17 @@ class TrainStep:
         self, update: Update, states: list[State], step: int, update_index: int
     ) -> tuple[Sums, list[State]]:
         """Run forward and backward on each micro-batch. Return this rank's sums and each micro-batch's next state."""
-        assert self._objective is not None
-        weight = 0.0 if self.is_idle else 1.0
-        # DDP averages the gradients over the ranks. Multiplying by the world size turns that into a sum.
-        scale = weight * self._loss_scale * self.process_group.world_size / update.target_count
-
         sums: Sums = {}
         next_states = []
-        for part, batch, state in zip(self.slices, update.micro_batches, states, strict=True):
+        for index, (part, batch, state) in enumerate(zip(self.slices, update.micro_batches, states, strict=True)):
+            weight = 1.0 if index < self.real_passes else 0.0
+            # The gradients are averaged over the ranks. Multiplying by the world size turns that into a sum.
+            scale = weight * self._loss_scale * self.process_group.world_size / update.target_count
+
             self._seed_dropout(step, update_index, part.start)
-            is_last = part is self.slices[-1]
-            with parallelize.gradient_sync(self._objective, enabled=is_last):
-                with hardware.autocast(self.device, self.precision):
-                    outcome = self._objective(batch, state)
+            with self.parallel.gradient_sync(enabled=index == len(self.slices) - 1):
+                with self.parallel.autocast():
+                    outcome = self.parallel.objective(batch, state)
                 (outcome.objective * scale).backward()
             add_sums(sums, {key: value * weight for key, value in outcome.sums.items()})
             next_states.append({name: tensor.detach() for name, tensor in outcome.state.items()})
@@ -200,12 +200,12 @@ class TrainStep:
         return self.counters.loss_scale if self.precision == "fp16" else 1.0
 
     def _gradients(self) -> list[torch.Tensor]:
-        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        return [local(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
 
     def _grad_norm(self) -> torch.Tensor:
         """The L2 norm of all gradients, without the loss scale."""
         norms = torch.stack(torch._foreach_norm(self._gradients()))
-        return torch.linalg.vector_norm(norms) / self._loss_scale
+        return self.parallel.total_norm(torch.linalg.vector_norm(norms)) / self._loss_scale
 
     def _apply_gradients(self, grad_norm: torch.Tensor) -> None:
         """Clip and unscale the gradients in one pass over them, then step the optimizer."""
@@ -248,7 +248,7 @@ class TrainStep:
 
     def _describe_bad_gradient(self) -> str:
         for name, parameter in self.model.named_parameters():
-            if parameter.grad is not None and not parameter.grad.isfinite().all():
+            if parameter.grad is not None and not local(parameter.grad).isfinite().all():
                 return f"the gradient of {name}"
         return "the gradient"
 
@@ -259,9 +259,8 @@ class TrainStep:
         """
         for name, previous in self.state.items():
             gathered = torch.zeros_like(previous)
-            if not self.is_idle:
-                for part, state in zip(self.slices, states, strict=True):
-                    gathered[part] = state[name]
+            for part, state in zip(self.slices[: self.real_passes], states, strict=False):
+                gathered[part] = state[name]
             self.state[name] = self.process_group.all_reduce(gathered)
         self.model.after_step(self.state)
 

@@ -1,14 +1,17 @@
 """Writing a model into a model folder and loading it from one. The format is in `raylm.artifacts.model_folder`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from raylm.artifacts.checkpoints import UNSEALED, Checkpoint
 from raylm.artifacts.model_folder import CONFIG, FORMAT, PROVENANCE, SOURCE, VERSION, WEIGHTS, ModelFolder
 from raylm.data.tokenizer import FILE as TOKENIZER_FILE
 from raylm.data.tokenizer import Tokenizer
@@ -16,7 +19,12 @@ from raylm.errors import UserError
 from raylm.models.blueprint import Blueprint
 from raylm.models.family import Family
 from raylm.storage import Place, to_json
+from raylm.training.sharded import is_sharded, shard_like
 
+if TYPE_CHECKING:
+    from raylm.training.parts import Parts
+
+MODEL_PREFIX = "model/"  # Of the weights' names in a checkpoint of format 2.
 MAX_PROBLEM_LENGTH = 300  # Torch lists every mismatched key, which can fill a screen.
 
 
@@ -37,9 +45,14 @@ def write_tensors(tensors: dict[str, Tensor], file: Path) -> None:
 
 
 def read_tensors(file: Place) -> dict[str, Tensor]:
+    with _explaining_damage(file), file.fetched() as local_file:
+        return load_file(local_file)
+
+
+@contextmanager
+def _explaining_damage(file: Place) -> Iterator[None]:
     try:
-        with file.fetched() as local_file:
-            return load_file(local_file)
+        yield
     except (SafetensorError, FileNotFoundError) as error:
         raise UserError(f"{file} is damaged or missing ({error}). Restore it, or use a checkpoint.") from None
 
@@ -49,11 +62,13 @@ def write_model(
 ) -> None:
     """Fill a local folder with all files of a model folder."""
     write_tensors(weights, folder / WEIGHTS)
-    (folder / TOKENIZER_FILE).write_bytes(tokenizer.definition.encode())
     weights_hash = Place.of(folder / WEIGHTS).digest()
-    (folder / PROVENANCE).write_bytes(to_json({"weights_hash": weights_hash} | provenance))
-    if blueprint.source is not None:
-        (folder / SOURCE).write_bytes(blueprint.source.encode())
+    for name, content in small_files(blueprint, tokenizer, {"weights_hash": weights_hash} | provenance).items():
+        (folder / name).write_bytes(content)
+
+
+def small_files(blueprint: Blueprint, tokenizer: Tokenizer, provenance: dict[str, Any]) -> dict[str, bytes]:
+    """Return the files of a model folder other than its weights, by name."""
     config = {
         "format": FORMAT,
         "version": VERSION,
@@ -61,7 +76,21 @@ def write_model(
         "vocabulary": asdict(blueprint.vocabulary),
         "seq_len": blueprint.seq_len,
     }
-    (folder / CONFIG).write_bytes(to_json(config))
+    files = {CONFIG: to_json(config), TOKENIZER_FILE: tokenizer.definition.encode(), PROVENANCE: to_json(provenance)}
+    if blueprint.source is not None:
+        files[SOURCE] = blueprint.source.encode()
+    return files
+
+
+def parts_in(folder: Place) -> "Parts | None":
+    """Return the tensors of a checkpoint of format 2, or None for any other model folder."""
+    if (folder / WEIGHTS).exists() or not (folder / ".metadata").exists():
+        return None
+    if Checkpoint(0, folder).manifest() is None:
+        raise UserError(f"{folder} is no whole checkpoint: {UNSEALED}. Use another one, or best/.")
+    from raylm.training.parts import Parts  # Torch's distributed checkpoints take a second to import.
+
+    return Parts(folder)
 
 
 def load_weights(model: nn.Module, weights: dict[str, Tensor], origin: object, assign: bool = False) -> None:
@@ -72,20 +101,56 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], origin: object, a
         # The first line of torch's message is a heading, and the second is the first mismatch.
         first_mismatch = str(error).splitlines()[1]
         problem = " ".join(first_mismatch.split())[:MAX_PROBLEM_LENGTH]
-        raise UserError(
-            f"The weights of {origin} do not fit this model: {problem} Keep their model settings and data.seq_len."
-        ) from None
+        raise _misfit_error(origin, problem) from None
 
 
 def load_into(model: nn.Module, folder: Place) -> None:
-    """Load the weights of a model folder into an existing model."""
-    load_weights(model, read_tensors(folder / WEIGHTS), folder)
+    """Load the weights of a model folder or a checkpoint into an existing model, which may be sharded."""
+    targets = model.state_dict()
+    parts = parts_in(folder)
+    if parts:
+        _check_fit(targets, parts.placeholders(MODEL_PREFIX), folder)
+        parts.read_into(targets, MODEL_PREFIX)
+    elif any(map(is_sharded, targets.values())):
+        with _explaining_damage(folder / WEIGHTS), (folder / WEIGHTS).fetched() as file:
+            _load_one_at_a_time(targets, file, folder)
+    else:
+        load_weights(model, read_tensors(folder / WEIGHTS), folder)
+
+
+def _load_one_at_a_time(targets: dict[str, Tensor], file: Path, origin: Place) -> None:
+    with safe_open(file, "pt") as stored:
+        names = stored.keys()
+        placeholders = {name: torch.empty(stored.get_slice(name).get_shape(), device="meta") for name in names}
+    _check_fit(targets, placeholders, origin)
+    for name, target in targets.items():
+        with safe_open(file, "pt") as stored:  # Closing the file unmaps it, which frees the memory.
+            target.copy_(shard_like(stored.get_tensor(name), target))
+
+
+def _check_fit(targets: dict[str, Tensor], stored: dict[str, Tensor], origin: Place) -> None:
+    for name in sorted(targets.keys() | stored.keys()):
+        theirs, ours = (list(tensors[name].shape) if name in tensors else "none" for tensors in (stored, targets))
+        if theirs != ours:
+            raise _misfit_error(origin, f"for {name}, they have {theirs} and the model has {ours}.")
+
+
+def _misfit_error(origin: object, problem: str) -> UserError:
+    return UserError(
+        f"The weights of {origin} do not fit this model: {problem} Keep their model settings and data.seq_len."
+    )
+
+
+def read_weights(folder: Place) -> dict[str, Tensor]:
+    """Return all weights of a model folder or a checkpoint."""
+    parts = parts_in(folder)
+    return parts.read(parts.placeholders(MODEL_PREFIX), MODEL_PREFIX) if parts else read_tensors(folder / WEIGHTS)
 
 
 def load_model(folder: ModelFolder) -> Family:
     """Build a model folder's model on the CPU, in evaluation mode."""
     model = folder.blueprint.build(for_loading=True)
-    weights = read_tensors(folder.place / WEIGHTS)
+    weights = read_weights(folder.place)
     if any(tensor.dtype == torch.float64 for tensor in weights.values()):
         model.double()
     load_weights(model, weights, folder.place)

@@ -16,29 +16,18 @@ from raylm.data.build.slicing import ShardSlicer
 from raylm.data.build.survey import PassageSample, SurveyTask
 from raylm.data.dataset import SPLITS, Dataset
 from raylm.data.read import files
-from raylm.data.read.units import Unit, unit_bytes
+from raylm.data.read.units import Unit, shard_tokens
 from raylm.data.shards import Shard
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError
-from raylm.settings.config import DataSettings
-from raylm.storage import Place
+from raylm.settings.config import SERVING_SETTINGS, DataSettings
+from raylm.storage.lock import Fence
 from raylm.terminal import plural, say, tracked, warn
 
 # Below these sizes of input, a pass stays in this process. It finishes, or shows the user's mistake, in less time than
 # a cluster needs to start.
 LOCAL_SURVEY_BYTES = 32 << 20
 LOCAL_PACK_BYTES = 256 << 10
-
-MAX_SHARD_TOKENS = 1 << 30  # Arrow's list offsets are int32, and a shard's last document may run past this limit.
-
-# These settings say how sequences are drawn from the shards, or where the shards go. They do not change the shards.
-_SERVING_SETTINGS: dict[str, Any] = {
-    "seq_len": True,
-    "stride": True,
-    "seed": True,
-    "cache_dir": True,
-    "mixture": {"__all__": {"weight"}},
-}
 
 
 class Mapper(Protocol):
@@ -49,16 +38,17 @@ class Mapper(Protocol):
 
 def shard_settings(settings: DataSettings) -> dict[str, Any]:
     """The settings that determine the shards, as JSON values."""
-    return settings.model_dump(mode="json", exclude=_SERVING_SETTINGS)
+    return settings.model_dump(mode="json", exclude=SERVING_SETTINGS | {"cache_dir": True})
 
 
 class DatasetBuilder:
-    """Builds one data set in `folder`. The caller holds the folder's lock."""
+    """Builds one data set in the folder whose lock the caller holds."""
 
-    def __init__(self, corpus: Corpus, folder: Place, mapper: Mapper) -> None:
+    def __init__(self, corpus: Corpus, fence: Fence, mapper: Mapper) -> None:
         self.corpus = corpus
         self.settings = corpus.settings
-        self.folder = folder
+        self.fence = fence
+        self.folder = fence.folder
         self.mapper = mapper
         self.counts = Counter[str]()  # What was dropped or changed. The manifest stores these by their description.
 
@@ -76,7 +66,6 @@ class DatasetBuilder:
         used_tokenizer, duplicates = self._survey(units, selections, fixed_tokenizer)
         (self.folder / tokenizer.FILE).write(used_tokenizer.definition.encode())
 
-        shard_tokens = min(unit_bytes(corpus.size), MAX_SHARD_TOKENS)  # As many tokens as a work unit has bytes.
         tasks = [
             PackTask(
                 unit=unit,
@@ -84,7 +73,7 @@ class DatasetBuilder:
                 folder=self.folder,
                 vocabulary=used_tokenizer.vocabulary,
                 tokenizer_hash=used_tokenizer.hash,
-                shard_tokens=shard_tokens,
+                shard_tokens=shard_tokens(),
                 is_duplicate=duplicates.get(unit.name),
             )
             for unit in units
@@ -111,6 +100,7 @@ class DatasetBuilder:
                 sample_budget=budgets.get(unit.name, 0),
                 collect_alphabet=learns_alphabet,
                 collect_fingerprints=settings.deduplicate,
+                max_characters=survey.MAX_SAMPLED_CHARACTERS if self.corpus.has_grown_units else None,
             )
             for unit in units
             if settings.deduplicate or learns_alphabet or unit.name in budgets
@@ -220,6 +210,7 @@ class DatasetBuilder:
 
     def _publish(self, final_shards: list[Shard], used_tokenizer: Tokenizer) -> Dataset:
         """Remove the shards that were cut or are not needed, and write the manifest."""
+        self.fence.check()
         final_files = {self.folder / shard.path for shard in final_shards}
         for split in SPLITS:
             for file in (self.folder / split).children():
@@ -234,6 +225,7 @@ class DatasetBuilder:
             sources=[{"path": str(file.place), "bytes": file.size} for file in self.corpus.all_files],
             counts=dict(sorted(self._nonzero_counts().items())),
             passed_over=self.corpus.passed_over,
+            **({"commits": self.corpus.commits} if self.corpus.commits else {}),
         )
         (self.folder / packing.RECEIPTS_FOLDER).remove()
         return dataset

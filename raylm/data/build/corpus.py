@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from raylm.data.build.pins import Pins
 from raylm.data.build.selection import Selection
 from raylm.data.dataset import HELD_OUT_SPLITS
 from raylm.data.read import files, units
@@ -14,6 +15,7 @@ from raylm.settings.config import DataSettings, Source
 from raylm.storage import Place
 
 _PATH_SETTINGS = {"train": "path", "validation": "validation_path", "test": "test_path"}  # By split.
+MAX_BYTES_PER_TOKEN = 8  # Text on a disk seldom takes more.
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Corpus:
     settings: DataSettings
     files: dict[str, dict[str, list[File]]]  # By source, then by split.
     passed_over: dict[str, str]  # The files that are not read, each with the reason.
+    commits: dict[str, str]  # For each repository on the hub, the commit that its files are read from.
 
     @classmethod
     def find(cls, settings: DataSettings, cache: Place) -> Corpus:
@@ -32,7 +35,9 @@ class Corpus:
 
         by_source = {}
         passed_over: dict[str, str] = {}
+        pins = Pins()
         for name, source in sources.items():
+            source = pins.apply(source)
             section = f"data.mixture.{name}" if name else "data"
             by_split = {}
             for split, paths in _paths_by_split(source).items():
@@ -40,7 +45,7 @@ class Corpus:
                 by_split[split] = found.files
                 passed_over.update(found.passed_over)
             by_source[name] = _without_held_out_files(by_split)
-        return cls(settings, by_source, passed_over)
+        return cls(settings, by_source, passed_over, pins.commits)
 
     @property
     def all_files(self) -> list[File]:
@@ -51,17 +56,26 @@ class Corpus:
         """The corpus's bytes on disk."""
         return sum(file.size for file in self.all_files)
 
+    @property
+    def _unit_bytes(self) -> int:
+        """The size of a work unit. It follows the part of the corpus that `data.max_tokens` lets through."""
+        max_tokens = self.settings.max_tokens
+        return units.unit_bytes(min(self.size, max_tokens * MAX_BYTES_PER_TOKEN) if max_tokens else self.size)
+
+    @property
+    def has_grown_units(self) -> bool:
+        return self._unit_bytes > units.UNIT_BYTES
+
     def units(self, cuts_at_word_ends: bool) -> list[Unit]:
         """Divide the corpus into work units, numbered in the order of the input.
 
         `cuts_at_word_ends` says whether the tokenizer allows a long text to be read in pieces.
         """
-        unit_bytes = units.unit_bytes(self.size)
         work_units: list[Unit] = []
         for name, source in self.settings.sources().items():
             reading = self._reading(source, cuts_at_word_ends)
             for split, split_files in self.files[name].items():
-                for spans, size in units.cut(split_files, reading, unit_bytes):
+                for spans, size in units.cut(split_files, reading, self._unit_bytes):
                     unit_name = f"{len(work_units):06}"
                     work_units.append(Unit(unit_name, name, split, reading, spans, size))
         return work_units

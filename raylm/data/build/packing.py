@@ -4,6 +4,7 @@ A finished unit leaves a receipt that lists its shards. An interrupted preparati
 """
 
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 
@@ -19,6 +20,7 @@ from raylm.storage import Place, not_visible
 from raylm.vocabulary import Vocabulary
 
 RECEIPTS_FOLDER = "receipts"
+RECEIPT_THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class _ShardBuffer:
 
 def pack_unit(task: PackTask) -> Receipt:
     """Write a work unit's shards, and then its receipt. This may run on any worker."""
+    for place in (task.folder, task.unit.spans[0].file.place):
+        place.assume_reachable()
     tokenizer = _load_tokenizer(task.folder, task.vocabulary, task.tokenizer_hash)
     receipt = Receipt()
     buffers: dict[str, _ShardBuffer] = defaultdict(lambda: _ShardBuffer(tokenizer))  # By split.
@@ -124,13 +128,19 @@ def _write_shard(task: PackTask, split: str, buffer: _ShardBuffer, receipt: Rece
 
 
 def read_receipts(folder: Place) -> dict[str, Receipt]:
-    """The receipts of an interrupted preparation whose shards are still intact, by the unit's name."""
-    receipts = {}
-    for file in (folder / RECEIPTS_FOLDER).children():
-        if not file.name.endswith(".json"):
-            continue
+    """The receipts of an interrupted preparation whose shards are still there, by the unit's name."""
+    files = [file for file in (folder / RECEIPTS_FOLDER).children() if file.name.endswith(".json")]
+    stored_paths = {info.path for info in folder.listing(recursive=True)} if files else set()
+
+    def is_usable(shard: Shard) -> bool:
+        # An object appears only once it is complete, so a listing is enough. Training verifies each shard's hash.
+        return shards.is_intact(folder, shard) if folder.is_local else (folder / shard.path).path in stored_paths
+
+    def read(file: Place) -> Receipt | None:
         stored = file.read_json()
         receipt = Receipt(shards=[Shard(**entry) for entry in stored["shards"]], counts=Counter(stored["counts"]))
-        if all(shards.is_intact(folder, shard) for shard in receipt.shards):
-            receipts[file.name.removesuffix(".json")] = receipt
-    return receipts
+        return receipt if all(map(is_usable, receipt.shards)) else None
+
+    with ThreadPoolExecutor(RECEIPT_THREADS) as pool:
+        receipts = zip(files, pool.map(read, files), strict=True)
+        return {file.name.removesuffix(".json"): receipt for file, receipt in receipts if receipt}

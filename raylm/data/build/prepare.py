@@ -1,12 +1,14 @@
 """Preparing a data set: find it in the cache, or build it there.
 
 A data set's folder in the cache is named by a hash of the settings that determine its shards, and of each file's path,
-size and modification time. So a change to any of those prepares the data again, and nothing else does.
+size and modification time. So a change to any of those prepares the data again, and nothing else does. On the hub, a
+file's hash stands for its time, so a commit that leaves the corpus's files alone prepares nothing.
 """
 
 from raylm.data import tokenizer
 from raylm.data.build.builder import DatasetBuilder, Mapper, shard_settings
 from raylm.data.build.corpus import Corpus
+from raylm.data.build.pins import without_commit
 from raylm.data.dataset import FOLDER_NAME_DIGITS, MANIFEST, VERSION, Dataset
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError
@@ -30,7 +32,7 @@ def prepare(settings: DataSettings, mapper: Mapper = map, model_tokenizer: Token
     if dataset is not None:
         return dataset
 
-    with locked_in_turn(folder):
+    with locked_in_turn(folder) as fence:
         # Another job may have built it while this one waited for the lock.
         dataset, damaged_file = _check_cached(folder)
         if dataset is not None:
@@ -38,7 +40,7 @@ def prepare(settings: DataSettings, mapper: Mapper = map, model_tokenizer: Token
         if damaged_file:
             warn(f"{folder / damaged_file} is damaged. Preparing the data again.")
             (folder / MANIFEST).remove()
-        return DatasetBuilder(corpus, folder, mapper).build(fixed_tokenizer)
+        return DatasetBuilder(corpus, fence, mapper).build(fixed_tokenizer)
 
 
 def find_prepared(settings: DataSettings, model_tokenizer: Tokenizer | None = None) -> Dataset | None:
@@ -91,7 +93,7 @@ def _cache_key(corpus: Corpus, fixed_tokenizer: Tokenizer | None) -> str:
     if fixed_tokenizer is not None:
         # Such a tokenizer counts by its content, not by its name or by the settings for learning one.
         settings.update(tokenizer=fixed_tokenizer.hash, vocab_size=None, tokenizer_sample=None)
-    file_stamps = [(str(file.place), file.size, file.modified) for file in corpus.all_files]
+    file_stamps = [(without_commit(file.place), file.size, file.modified) for file in corpus.all_files]
     return digest([VERSION, settings, file_stamps])[:FOLDER_NAME_DIGITS]
 
 

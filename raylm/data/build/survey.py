@@ -20,6 +20,7 @@ from raylm.data.word_ends import WORD_END
 PASSAGE_CHARACTERS = 8192  # A long document is sampled in passages of about this length.
 MAX_SAMPLED_UNITS = 64  # For each source.
 OVERSAMPLING = 4  # Bytes on disk say little about characters, so a unit is asked for this many times its part.
+MAX_SAMPLED_CHARACTERS = 16 << 20  # Of each unit, in a corpus so large that its units have grown.
 FINGERPRINT_BYTES = 16
 
 
@@ -57,6 +58,7 @@ class SurveyTask:
     sample_budget: int  # In characters of training text. Zero asks for no sample.
     collect_alphabet: bool
     collect_fingerprints: bool
+    max_characters: int | None = None  # If only a sample is wanted, it is drawn from this much of the unit's start.
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,13 @@ def survey_unit(task: SurveyTask) -> SurveyResult:
     alphabet: set[str] = set()
     fingerprints = bytearray()
     position = 0
+    needs_whole_unit = task.collect_alphabet or task.collect_fingerprints or task.max_characters is None
+    characters_left = math.inf if needs_whole_unit else task.max_characters or 0
     for split, document in task.selection.documents(task.unit, Counter()):
+        if characters_left <= 0:
+            break
         content = document.content
+        characters_left -= len(content)
         if task.collect_fingerprints:
             fingerprints += fingerprint(content, FINGERPRINT_BYTES)
         if task.collect_alphabet:

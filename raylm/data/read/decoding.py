@@ -51,8 +51,7 @@ def open_decompressed(file: File) -> Iterator[BinaryIO]:
         try:
             yield DECOMPRESSORS[file.compression](raw) if file.compression else raw
         except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-            # pyarrow raises a plain OSError both for a lost connection to S3 and for damaged zstd data.
-            if "AWS Error" in str(error) or not file.compression:
+            if isinstance(error, FileNotFoundError) or not file.compression:
                 raise StorageError(f"Cannot read {file.place}: {error}. Run the same command again.") from error
             raise UserError(
                 f"{file.place} is cut off, damaged or not {file.compression} at all ({error}). Fetch it again."

@@ -11,7 +11,7 @@ from raylm.data.read.formats import FORMATS
 from raylm.data.read.inputs import File, Reading, Span
 
 UNIT_BYTES = 16 << 20
-MAX_UNITS = 4096  # Beyond this the units grow instead, because every training worker memory-maps every shard.
+MAX_UNITS = 4096  # Beyond this the units grow instead, because each costs a task and a small shard for each split.
 MAX_FILES_PER_UNIT = 500  # For a unit of `UNIT_BYTES`. Opening a file takes time too, above all in an object store.
 
 
@@ -30,6 +30,11 @@ class Unit:
 def unit_bytes(total: int) -> int:
     """The size of a unit for a corpus of `total` bytes."""
     return max(UNIT_BYTES, total // MAX_UNITS)
+
+
+def shard_tokens() -> int:
+    """The tokens in a full shard, for a corpus of any size: as many as the smallest unit has bytes."""
+    return UNIT_BYTES
 
 
 def cut(files: Sequence[File], reading: Reading, size: int) -> Iterator[tuple[tuple[Span, ...], int]]:

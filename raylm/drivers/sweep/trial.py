@@ -82,9 +82,9 @@ class PointRunner:
     def _run_trial(self, job: Job) -> Result:
         # If the sweep was killed and started again, this trial's earlier process may hold the lock for another moment.
         # That process may also have ended the trial without the sweep recording it; then there is a report already.
-        with locked_in_turn(job.run.place):
+        with locked_in_turn(job.run.place) as fence:
             if not job.run.report:
-                train_to_end(job, self.train, lambda event: self._on_event(job, event), self.stop)
+                train_to_end(job, fence, self.train, lambda event: self._on_event(job, event), self.stop)
         return self._read_outcome(job)
 
     def _on_event(self, job: Job, event: Event) -> None:

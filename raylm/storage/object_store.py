@@ -1,0 +1,117 @@
+"""S3, Google Cloud Storage and the other stores that pyarrow can open."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from typing import BinaryIO, TypeVar
+from urllib.parse import quote
+
+import pyarrow as pa
+from pyarrow import fs
+
+from raylm.errors import UserError
+from raylm.storage.outages import Outage, patiently
+from raylm.storage.remote import RemoteFile
+
+T = TypeVar("T")
+
+UPLOAD_BLOCK_BYTES = 8 << 20
+
+# The URI options that raylm adds unless the user has given them.
+DEFAULT_OPTIONS = {
+    # A small file then takes one request instead of a multipart upload.
+    "s3": {"allow_delayed_open": "true"},
+    # pyarrow would retry in silence for 15 minutes, even with a wrong address.
+    "gs": {"retry_limit_seconds": "3"},
+    "gcs": {"retry_limit_seconds": "3"},
+}
+
+# pyarrow raises a plain OSError for nearly everything, so only the message tells which failures will not pass.
+_REFUSED = re.compile(
+    r"ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|HTTP status (301|401|403)"
+    r"|PERMISSION_DENIED|UNAUTHENTICATED"
+)
+_NO_BUCKET = re.compile(r"NO_SUCH_BUCKET|bucket does not exist", re.IGNORECASE)
+_REMOVED = re.compile(r"NO_SUCH_KEY|RESOURCE_NOT_FOUND|NOT_FOUND")
+_INVALID = re.compile(r"INVALID_ARGUMENT|InvalidRange|OUT_OF_RANGE|Not a regular file|Not a directory|is a directory")
+
+
+class ObjectStore:
+    """One bucket."""
+
+    def __init__(self, scheme: str, bucket: str, options: str) -> None:
+        self.name = f"{scheme}://{bucket}"
+        self.is_gcs = scheme in ("gs", "gcs")
+        defaults = [f"{key}={value}" for key, value in DEFAULT_OPTIONS.get(scheme, {}).items() if key not in options]
+        query = "&".join(filter(None, [options, *defaults]))
+        uri = f"{scheme}://{quote(bucket, safe='@:')}/" + (f"?{query}" if query else "")
+        try:
+            self.filesystem, _ = self._request(lambda: fs.FileSystem.from_uri(uri), proves_reachable=False)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            raise UserError(f"Cannot open {self.name}: {error}. Use a path, s3://, gs:// or hf://.") from None
+
+    def _request(self, call: Callable[[], T], *, proves_reachable: bool = True) -> T:
+        def classified() -> T:
+            try:
+                return call()
+            except OSError as error:
+                raise _classify(error) from None
+
+        return patiently(self.name if proves_reachable else f"the region of {self.name}", classified)
+
+    def info(self, path: str) -> fs.FileInfo:
+        return self._request(lambda: self.filesystem.get_file_info(path))
+
+    def listing(self, path: str, recursive: bool) -> list[fs.FileInfo]:
+        # On GCS, a listing that is not recursive leaves out the subfolders (apache/arrow#35993).
+        selector = fs.FileSelector(path, allow_not_found=True, recursive=recursive or self.is_gcs)
+        entries = self._request(lambda: self.filesystem.get_file_info(selector))
+        if recursive or not self.is_gcs:
+            return entries
+
+        children = {}
+        for entry in entries:
+            name, _, deeper = entry.path.removeprefix(f"{path}/").partition("/")
+            children[name] = fs.FileInfo(f"{path}/{name}", fs.FileType.Directory) if deeper else entry
+        return list(children.values())
+
+    def open(self, path: str) -> RemoteFile:
+        file = self._request(lambda: self.filesystem.open_input_file(path))
+
+        def read_range(offset: int, length: int) -> bytes:
+            return self._request(lambda: file.read_at(length, offset))
+
+        return RemoteFile(file.size(), read_range)
+
+    def upload(self, path: str, open_source: Callable[[], BinaryIO]) -> str:
+        """Return the SHA-256 of what was sent. After an outage, the source is opened again and sent from its start."""
+
+        def send() -> str:
+            sha256 = hashlib.sha256()
+            with open_source() as source, self.filesystem.open_output_stream(path, compression=None) as sink:
+                while block := source.read(UPLOAD_BLOCK_BYTES):
+                    sha256.update(block)
+                    sink.write(block)
+            return sha256.hexdigest()
+
+        return self._request(send)
+
+    def remove(self, path: str) -> None:
+        file_type = self.info(path).type
+        if file_type == fs.FileType.Directory:
+            self._request(lambda: self.filesystem.delete_dir(path))
+        elif file_type == fs.FileType.File:
+            self._request(lambda: self.filesystem.delete_file(path))
+
+
+def _classify(error: OSError) -> OSError:
+    message = " ".join(str(error).split())
+    if _NO_BUCKET.search(message):
+        return NotADirectoryError("there is no such bucket")
+    if isinstance(error, FileNotFoundError) or _REMOVED.search(message):
+        return FileNotFoundError(message)
+    if isinstance(error, PermissionError) or _REFUSED.search(message):
+        return PermissionError(f"the store refused this machine's credentials or region ({message})")
+    if isinstance(error, IsADirectoryError | NotADirectoryError) or _INVALID.search(message):
+        return OSError(message)
+    return Outage(message)
