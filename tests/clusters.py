@@ -1,13 +1,17 @@
 """Real Ray clusters on loopback, and raylm as a process of its own. Only processes started here are ever ended."""
 
+import json
 import os
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import uuid
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import psutil
@@ -30,7 +34,7 @@ FAST_RAY = {
 }
 
 # The tests' gpt with gates. It waits at a step for as long as a file `hold-STEP` exists, and shows that it is waiting
-# with a file `held-STEP-PID`. It raises an error at a step for which there is a file `bug-STEP`.
+# with a file `held-STEP-PID`, which names gloo's interface. It raises an error at a step that has a file `bug-STEP`.
 GATED_FAMILY = """
 import os, pathlib, time
 from raylm.models.gpt import GPT
@@ -46,19 +50,19 @@ class Gated(GPT):
         if (self.gates / f"bug-{step}").exists():
             raise ZeroDivisionError("a bug in the family")
         while (self.gates / f"hold-{step}").exists():
-            (self.gates / f"held-{step}-{os.getpid()}").touch()
+            (self.gates / f"held-{step}-{os.getpid()}").write_text(os.environ["GLOO_SOCKET_IFNAME"])
             time.sleep(0.05)
         return False
 """
 
 # Starts a further node in the way that Ray's own tests do. `ray start` cannot join a head on loopback.
 NODE_SCRIPT = """
-import sys, time
+import json, sys, time
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 ports = dict.fromkeys(["min_worker_port", "max_worker_port", "dashboard_agent_listen_port"], 0)
-options = {"num_cpus": int(sys.argv[2]), "object_store_memory": 10**8, "include_log_monitor": False}
+options = {**json.loads(sys.argv[2]), "object_store_memory": 10**8, "include_log_monitor": False}
 node = Node(RayParams(gcs_address=sys.argv[1], **options, **ports), head=False)
 print("Ray runtime started as", node.node_id)
 time.sleep(3600)
@@ -89,6 +93,10 @@ class Gates:
             return [psutil.Process(int(file.name.split("-")[2])) for file in files]
 
         return wait_until(held_processes)
+
+    def gloo_interfaces(self, step):
+        """Return the value of GLOO_SOCKET_IFNAME in each worker that was held at the step."""
+        return [file.read_text() for file in self.folder.glob(f"held-{step}-*")]
 
     def open(self, step):
         (self.folder / f"hold-{step}").unlink()
@@ -170,6 +178,50 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+class MetadataService(HTTPServer):
+    """A stand-in on loopback for EC2's instance metadata service. Like IMDSv2, it answers only those with a token."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _MetadataHandler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.answers = [(404, "")]  # A status and a body for each request for the notice. The last one is repeated.
+
+    def give_notice(self, seconds):
+        deadline = datetime.now(UTC) + timedelta(seconds=seconds)
+        self.answers = [(200, json.dumps({"action": "terminate", "time": f"{deadline:%Y-%m-%dT%H:%M:%SZ}"}))]
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()
+
+
+class _MetadataHandler(BaseHTTPRequestHandler):
+    def do_PUT(self):
+        is_valid = self.path == "/latest/api/token" and self.headers["X-aws-ec2-metadata-token-ttl-seconds"]
+        self._answer(*((200, "a-token") if is_valid else (400, "")))
+
+    def do_GET(self):
+        answers = self.server.answers
+        if self.headers["X-aws-ec2-metadata-token"] != "a-token":
+            self._answer(401, "")
+        elif self.path != "/latest/meta-data/spot/instance-action":
+            self._answer(404, "")
+        else:
+            self._answer(*(answers.pop(0) if len(answers) > 1 else answers[0]))
+
+    def _answer(self, status, body):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
 class LocalCluster:
     """A head node with token authentication, started in a folder that stands in for the user's checkout."""
 
@@ -209,8 +261,11 @@ class LocalCluster:
             raise
         return node
 
-    def add_node(self, cpus=1):
-        return self._start_node(sys.executable, "-c", NODE_SCRIPT, self.address, str(cpus), RAY_AUTH_MODE="token")
+    def add_node(self, cpus=1, gpus=0, labels=None, **environment):
+        """Start a worker node. Ray takes its word for the GPUs."""
+        options = json.dumps({"num_cpus": cpus, "num_gpus": gpus, "labels": labels})
+        words = [sys.executable, "-c", NODE_SCRIPT, self.address, options]
+        return self._start_node(*words, RAY_AUTH_MODE="token", **environment)
 
     def submit(self, *words, working_dir=None):
         """Start `ray job submit`, which uploads `working_dir` if one is given."""
@@ -219,11 +274,10 @@ class LocalCluster:
         wait_until(lambda: is_listening(self.dashboard_port), 60)
         return Command("ray", "job", "submit", *upload, "--", *words, cwd=working_dir, RAY_API_SERVER_ADDRESS=address)
 
-    def drain(self, node):
-        """Announce that the node will be preempted, as a cloud does for a spot instance."""
-        node_id = node.output.partition("started as")[2].split()[0]
-        reason = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot", "--deadline-remaining-seconds=300"]
-        subprocess.run(["ray", "drain-node", f"--address={self.address}", f"--node-id={node_id}", *reason], check=True)
+    def watch_for_spot_notice(self, service):
+        """Start the spot watcher, as cluster.yaml does on a worker node."""
+        options = [f"--endpoint={service.url}", f"--address={self.address}"]
+        return Command(sys.executable, "-m", "raylm.cluster.spot", *options, RAY_AUTH_MODE="token")
 
     def is_idle(self):
         """Return whether all the actors of earlier runs have ended."""

@@ -3,7 +3,10 @@
 Each start of Ray Train costs many seconds, so a test here checks several things on one run.
 """
 
+import json
+import os
 import shutil
+import sys
 import time
 from pathlib import Path
 
@@ -11,8 +14,9 @@ import pytest
 import yaml
 
 import raylm
+from raylm.cluster.resources import DATA_NODE_LABEL
 from raylm.storage import Place
-from tests.clusters import Gates, LocalCluster, raylm_command
+from tests.clusters import Command, Gates, LocalCluster, MetadataService, raylm_command
 from tests.support import ROOT, assert_same_weights, column, free_port, results, wait_until
 
 pytestmark = pytest.mark.ray
@@ -68,7 +72,7 @@ def test_more_workers_than_can_ever_start_are_rejected(workshop, cluster):
 
 @shared_head
 def test_a_run_on_s3_shrinks_and_grows_with_its_cluster_but_a_bug_is_not_retried(workshop, cluster, cli, s3):
-    """A node is lost without warning, another comes, and that one is preempted. Then the family raises an error."""
+    """A node is lost without warning, another comes, and that one gets a spot notice. Then the family has a bug."""
     gates = Gates(15, 23, 32)
     gates.add_bug(39)
     corpus = s3("elastic/corpus.jsonl")
@@ -78,7 +82,7 @@ def test_a_run_on_s3_shrinks_and_grows_with_its_cluster_but_a_bug_is_not_retried
     words = ["pretrain", workshop.recipe_file(changes=FORTY_STEPS | gates.settings), *places]
     elastic = [f"cluster.address={cluster.address}", "cluster.workers=[1,2]", "cluster.max_failures=1"]
 
-    node = cluster.add_node()
+    node = cluster.add_node(GLOO_SOCKET_IFNAME="")  # raylm has to choose this node's interface.
     with raylm_command(*words, *elastic, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="1") as command:
         gates.reached(15, 2, command)
         node.kill()
@@ -91,13 +95,18 @@ def test_a_run_on_s3_shrinks_and_grows_with_its_cluster_but_a_bug_is_not_retried
         gates.open(23)
 
         gates.reached(32, 2, command)
-        cluster.drain(node)
+        with MetadataService() as service, cluster.watch_for_spot_notice(service) as watcher:
+            watcher.says("Watching for a spot notice")
+            assert "is being taken away" not in command.output
+            service.give_notice(seconds=300)
+            assert "Ray is draining it" in watcher.ends_with(0)
         command.says("is being taken away")
         time.sleep(1)
         gates.open(32)
         output = command.ends_with(1)
     node.kill()
 
+    assert gates.gloo_interfaces(15) == [os.environ["GLOO_SOCKET_IFNAME"]] * 2
     for start in ("step 0 on 2", "step 10 on 1", "step 24 on 2", "step 33 on 1"):
         assert output.count(f"{start} worker") == 1, output
     # The checkpoint at step 33 gave the run its one retry back, so it was the kind of error that ended it.
@@ -127,6 +136,52 @@ def test_check_visits_each_kind_of_node_and_trains_on_all_workers(workshop, clus
     assert "gloo on 2 workers" in output and "(fp32, 2 workers, random ids)" in output
 
 
+@shared_head
+def test_a_gpu_that_torch_cannot_use_is_reported_whether_its_node_is_late_or_up(workshop, cluster):
+    import torch
+
+    if torch.cuda.is_available():
+        pytest.skip("needs a machine without a GPU")
+    words = ["pretrain", workshop.recipe_file(), f"cluster.address={cluster.address}", "cluster.workers=1"]
+    words.append("cluster.autoscales=true")
+
+    with raylm_command(*words, "cluster.device=cuda", "run.dir=late") as late:
+        late.says("Waiting for the autoscaler")
+        with cluster.add_node(gpus=1):
+            outputs = [late.ends_with(2)]
+            outputs.append(raylm_command(*words, "cluster.device=auto", "data.cache_dir=unused").ends_with(2))
+
+    for output in outputs:
+        assert "Ray offers a GPU on the node" in output
+        assert "Traceback" not in output and "Restarting" not in output
+    assert not Path("unused").exists()
+
+
+@shared_head
+def test_data_is_prepared_only_on_the_nodes_that_are_labelled_for_it(cluster):
+    Path("where.py").write_text(f"""
+import ray
+from raylm.cluster.session import Cluster
+from raylm.settings.config import ClusterSettings
+
+with Cluster(ClusterSettings(address={cluster.address!r})) as cluster:
+    print("Ran on", *set(cluster.map(lambda item: ray.get_runtime_context().get_node_id(), range(8))), "alone")
+""")
+    with cluster.add_node(labels=DATA_NODE_LABEL) as node, Command(sys.executable, "where.py") as command:
+        node_id = node.output.partition("started as")[2].split()[0]
+        assert f"Ran on {node_id} alone" in command.ends_with(0)
+
+
+@shared_head
+def test_the_spot_watcher_needs_a_worker_node_and_never_drains_the_head(cluster):
+    def refuses():  # A node that an earlier test killed may count as alive for a moment.
+        with MetadataService() as service, cluster.watch_for_spot_notice(service) as watcher:
+            wait_until(lambda: "Watching" in watcher.output or watcher.process.poll() is not None)
+            return watcher.process.poll() == 2 and "has no worker node" in watcher.output
+
+    assert wait_until(refuses, 60)
+
+
 def fake_autoscaler_config(port):
     """A cluster file for a head without CPUs, whose autoscaler starts up to two worker nodes on this machine."""
     return {
@@ -145,7 +200,12 @@ def fake_autoscaler_config(port):
         "head_node_type": "ray.head.default",
         "available_node_types": {
             "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
-            "worker": {"resources": {"CPU": 1, "object_store_memory": 10**8}, "node_config": {}, "max_workers": 2},
+            "worker": {
+                "resources": {"CPU": 1, "object_store_memory": 10**8},
+                "labels": DATA_NODE_LABEL,
+                "node_config": {},
+                "max_workers": 2,
+            },
         },
         # The autoscaler requires the remaining keys.
         "auth": {},
@@ -169,6 +229,7 @@ def test_a_job_in_the_heads_checkout_scales_the_cluster_up_from_zero_workers(wor
         "RAY_OVERRIDE_NODE_ID_FOR_TESTING": FAKE_HEAD_ID,
         "RAY_FAKE_CLUSTER": "1",
         "RAY_enable_autoscaler_v2": "1",
+        "RAY_OVERRIDE_LABELS": json.dumps(DATA_NODE_LABEL),
         "RAYLM_WORKERS": "2",
     }
     with LocalCluster(0, f"--autoscaling-config={tmp_path}/fake.yaml", port=port, **environment) as cluster:

@@ -1,7 +1,7 @@
-"""The parts of raylm.cluster that need no running cluster, and the shipped cluster.yaml."""
+"""The parts of raylm.cluster that need no running cluster."""
 
 import logging
-import re
+import os
 import subprocess
 import sys
 import threading
@@ -9,14 +9,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import yaml
 
-from raylm.cluster import logs, reaper, supervisor
+from raylm.cluster import logs, preflight, reaper, session, supervisor
 from raylm.cluster.internals import NodeType
 from raylm.cluster.resources import WorkerResources
 from raylm.errors import RaylmError, UserError
 from raylm.settings.config import ClusterSettings
-from tests.support import ROOT
 
 HEAD = NodeType({"CPU": 8}, max_count=1)
 GPU_NODE = NodeType({"CPU": 16, "GPU": 4}, max_count=1)
@@ -50,6 +48,69 @@ def test_workers_and_their_resources():
 def test_what_can_never_be_met_is_rejected(possible, settings, expected):
     with pytest.raises(UserError, match=expected):
         fit([HEAD], possible, **settings)
+
+
+def test_threads_are_shared_out_on_each_node():
+    node = NodeType({"CPU": 16}, max_count=1)
+    assert fit([node] * 8, workers=8) == (8, 8, {"CPU": 16}, 8)
+    assert fit([node] * 8, workers=9) == (9, 9, {"CPU": 8}, 16)
+    assert fit([NodeType({"CPU": 2}, 1), node, node], workers=4) == (4, 4, {"CPU": 8}, 4)  # A small head sets no limit.
+    assert fit([HEAD], possible=[HEAD, node._replace(max_count=4)], workers=4) == (4, 4, {"CPU": 16}, 4)
+    assert fit([HEAD], possible=[HEAD, GPU_NODE], device="cpu") == (1, 1, {"CPU": 8}, 3)  # It fits without a GPU node.
+
+
+def test_an_unknown_autoscaler_uses_the_gpus_that_are_up_and_waits_for_any_others():
+    assert fit([HEAD, GPU_NODE, GPU_NODE], autoscales=True)[:3] == (8, 8, {"CPU": 1, "GPU": 1})
+    assert fit([HEAD, GPU_NODE], autoscales=True, workers=64)[:3] == (64, 64, {"CPU": 1, "GPU": 1})
+    assert fit([HEAD], autoscales=True, device="cuda")[:3] == (1, 1, {"CPU": 1, "GPU": 1})
+    assert fit([HEAD], autoscales=True, workers=64)[:3] == (64, 64, {"CPU": 1})
+
+
+@pytest.mark.parametrize(
+    ("present", "autoscales", "requested", "expected"),
+    [
+        ([HEAD, GPU_NODE], True, None, 2),
+        ([HEAD], True, None, 1),
+        ([HEAD, GPU_NODE], True, 6, 6),
+        ([HEAD, GPU_NODE], False, 6, 2),
+        ([HEAD, GPU_NODE], False, 1, 1),
+    ],
+)
+def test_a_sweep_makes_an_unknown_autoscaler_grow_only_on_request(present, autoscales, requested, expected):
+    settings = ClusterSettings(device="cuda", workers=2, autoscales=autoscales)
+    resources = WorkerResources.for_nodes(settings, present=present, possible=[], is_private=False)
+    assert resources.runs_at_once(requested) == expected
+
+
+@pytest.mark.parametrize(("chosen", "expected"), [(None, "ens5"), ("ib0", "ib0")])
+def test_gloo_gets_its_interface_before_the_process_group_forms(chosen, expected, monkeypatch):
+    from ray.train.torch import TorchConfig
+
+    from raylm.cluster.torch_backend import PreparingTorchConfig
+
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    if chosen:
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", chosen)
+    monkeypatch.setattr(preflight, "local_interfaces", lambda: {"127.0.0.1": "lo", "10.0.0.7": "ens5"})
+    monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "10.0.0.7")
+    seen = []
+    monkeypatch.setattr(TorchConfig().backend_cls, "on_start", lambda *_: seen.append(os.environ["GLOO_SOCKET_IFNAME"]))
+
+    workers = SimpleNamespace(execute=lambda function: [function()], get_resources_per_worker=lambda: {"CPU": 1})
+    config = PreparingTorchConfig()
+    config.backend_cls().on_start(workers, config)
+    assert seen == [expected]
+
+
+@pytest.mark.parametrize(("cuda", "expected"), [(None, "Install a CUDA build"), ("13.0", "driver for CUDA 13.0")])
+def test_a_trial_that_was_given_a_gpu_does_not_fall_back_to_the_cpu(cuda, expected, workshop, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.version.cuda", cuda)
+    settings = ClusterSettings(device="auto", workers=0)
+    cluster = session.Cluster(settings, needs_ray=True)
+    cluster.worker_resources = WorkerResources.for_nodes(settings, present=[GPU_NODE], possible=[], is_private=False)
+    with pytest.raises(UserError, match=expected):
+        cluster.train_function()(workshop.job(), lambda event: None, threading.Event())
 
 
 def supervise_attempts(job, monkeypatch, results):
@@ -126,25 +187,3 @@ def test_the_reaper_picks_only_the_agents_of_its_own_session():
     assert reaper.is_agent_of("session_a", process("python /lib/ray/dashboard/agent.py --log-dir=/ray/session_a", ""))
     assert not reaper.is_agent_of("session_b", process("ray::DashboardAgent", own_log))
     assert not reaper.is_agent_of("session_a", process(f"less {own_log}", own_log))
-
-
-def test_cluster_yaml_is_valid_pinned_closed_and_trains_on_gpus(monkeypatch):
-    import ray
-    from ray.autoscaler._private.util import prepare_config, validate_config
-
-    monkeypatch.chdir(ROOT)
-    config = prepare_config(yaml.safe_load((ROOT / "cluster.yaml").read_text()))
-    validate_config(config)
-    for image in ("image", "head_image"):
-        assert f":{ray.__version__}-" in config["docker"][image]
-    assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
-    assert config["auth_mode"] == "token"
-
-    node_types = config["available_node_types"]
-    assert node_types["gpu"]["min_workers"] == 0
-    head = NodeType(node_types["head"]["resources"], max_count=1)
-    gpu = NodeType(node_types["gpu"]["resources"], max_count=node_types["gpu"]["max_workers"])
-    for name, value in re.findall(r"(RAYLM_\w+)=([^'\s]+)", " ".join(config["docker"]["run_options"])):
-        monkeypatch.setenv(name, value)
-    found = WorkerResources.for_nodes(ClusterSettings(), present=[head], possible=[head, gpu], is_private=False)
-    assert (found.on_gpus, found.min_workers, found.max_workers, found.capacity) == (True, 1, 4, 4)

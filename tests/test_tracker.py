@@ -2,12 +2,16 @@
 
 import json
 import subprocess
+import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 import raylm
+from raylm.drivers.pretraining import train_to_end
 from raylm.drivers.tracker import tracking
+from raylm.errors import Diverged, Stopped
 from raylm.training.step import TrainStep
 
 pytestmark = pytest.mark.slow
@@ -31,10 +35,10 @@ def test_a_crash_and_a_resume_are_one_run_on_the_true_steps(workshop, monkeypatc
     config = workshop.config(changes=changes)
     real_step = TrainStep.step
 
-    def crash_after_15_steps(self, updates, step, lr_scale):
+    def crash_after_15_steps(self, updates, step, *arguments):
         if step == 15:
             raise ZeroDivisionError
-        return real_step(self, updates, step, lr_scale)
+        return real_step(self, updates, step, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(TrainStep, "step", crash_after_15_steps)
@@ -54,6 +58,28 @@ def test_a_crash_and_a_resume_are_one_run_on_the_true_steps(workshop, monkeypatc
     (samples_table,) = resumed.glob("files/media/table/*.json")
     sampled_steps = [row[0] for row in json.loads(samples_table.read_text())["data"]]
     assert sampled_steps == [10, 20]
+
+
+@pytest.mark.parametrize(("error", "exit_code"), [(None, 0), (Stopped, 0), (ZeroDivisionError, 1), (Diverged, 1)])
+def test_only_a_run_that_crashes_or_diverges_is_shown_as_failed(error, exit_code, workshop, monkeypatch):
+    import wandb
+
+    real_finish = wandb.Run.finish
+    exit_codes = []
+
+    def finish(self, exit_code):
+        exit_codes.append(exit_code)
+        real_finish(self, exit_code=exit_code)
+
+    def train(job, listener, stop):
+        if error in (None, Stopped):
+            return error is None
+        raise error("at step 3")
+
+    monkeypatch.setattr(wandb.Run, "finish", finish)
+    with pytest.raises(error) if error else nullcontext():
+        train_to_end(workshop.job(changes={"wandb.project": "tests"}), train, lambda event: None, threading.Event())
+    assert exit_codes == [exit_code]
 
 
 def test_a_failing_tracker_does_not_end_the_run(workshop, monkeypatch, capsys):

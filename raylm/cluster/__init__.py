@@ -7,6 +7,8 @@ hand over functions and jobs, so nothing here depends on a driver.
     resources    how many workers a run gets, and what each of them reserves
     supervisor   restarts a run's workers after a failure or a change in the cluster
     trainer      one group of Ray Train workers; `worker` is the code that each of them runs
+    preflight    checks a node's GPU and chooses gloo's interface; `torch_backend` makes Ray Train do both
+    spot         a program that turns EC2's spot notice into a drain of its node
     mailbox      carries messages between the workers and the driver
     logs         keeps Ray's log records off the screen
     environment  the environment variables that configure Ray

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,8 +21,10 @@ from ray._private import ray_constants, state
 from ray._private.node import Node
 
 from raylm.cluster import reaper
+from raylm.errors import RaylmError
 
 _DEFAULT_MAX_WORKERS = 2  # What Ray's cluster launcher assumes if a cluster file has no `max_workers`.
+_GCS_TIMEOUT_SECONDS = 30
 
 
 class NodeType(NamedTuple):
@@ -139,3 +142,35 @@ def _find_cluster_file() -> Path | None:
         if options.get("--gcs-address") == address and options.get("--autoscaling-config"):
             return Path(options["--autoscaling-config"]).expanduser()
     return None
+
+
+def worker_node_addresses(head_address: str) -> dict[str, str]:
+    """Return the IP address of each live node but the head, by node id.
+
+    The public `ray.nodes` works only after `ray.init`, which would list the caller as a job for as long as it runs.
+    """
+    with _gcs_client(head_address) as client:
+        nodes = client.get_all_node_info(timeout=_GCS_TIMEOUT_SECONDS).values()
+    workers = [node for node in nodes if node.state == node.ALIVE and not node.is_head_node]
+    return {node.node_id.hex(): node.node_manager_address for node in workers}
+
+
+def drain_for_preemption(head_address: str, node_ids: list[str], deadline: datetime) -> None:
+    """Tell Ray that these nodes will be gone at the deadline. Only the hidden command `ray drain-node` does that."""
+    from ray.core.generated.autoscaler_pb2 import DrainNodeReason
+
+    reason = DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
+    with _gcs_client(head_address) as client:
+        for node_id in node_ids:
+            is_accepted, why_not = client.drain_node(node_id, reason, "spot notice", int(deadline.timestamp() * 1000))
+            if not is_accepted:
+                raise RaylmError(f"Ray refused to drain the node {node_id}: {why_not}")
+
+
+@contextmanager
+def _gcs_client(head_address: str) -> Iterator[Any]:
+    """Yield a client of the head's control service, and turn its failures into a `RaylmError`."""
+    try:
+        yield ray._raylet.GcsClient(address=head_address)
+    except (ray.exceptions.RayError, OSError, ValueError) as error:
+        raise RaylmError(f"The request to Ray's head at {head_address} failed: {error}") from None

@@ -9,7 +9,7 @@ from typing import Any
 
 import ray.data
 
-from raylm.cluster.resources import WorkerResources
+from raylm.cluster.resources import WorkerResources, data_node_selector
 from raylm.errors import RaylmError
 
 TASK_MEMORY_BYTES = 1 << 30  # What a packing task needs at most. Ray then starts no more of them than a node can hold.
@@ -26,6 +26,7 @@ def map_in_order(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterat
     rows = [{"item": pickle.dumps(item)} for item in items]
     dataset = ray.data.from_items(rows, override_num_blocks=len(items))
     dataset.context.execution_options.preserve_order = True
+    dataset.context.execution_options.label_selector = data_node_selector()
     dataset.context.enable_progress_bars = False
 
     results = dataset.map(apply, memory=TASK_MEMORY_BYTES)

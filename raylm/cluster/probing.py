@@ -14,7 +14,7 @@ from raylm.cluster import worker
 from raylm.cluster.mailbox import start_mailbox
 from raylm.cluster.resources import WorkerResources
 from raylm.cluster.supervisor import describe_cause
-from raylm.cluster.trainer import build_trainer
+from raylm.cluster.trainer import build_trainer, refusal_to_start
 from raylm.errors import RaylmError
 from raylm.storage import Place
 from raylm.terminal import plural, say
@@ -92,7 +92,7 @@ def on_process_group(
         (result,) = ray.get(mailbox.take.remote())
         return result
     except (ray.train.TrainingFailedError, ray.exceptions.RayError) as error:
-        raise RaylmError(f"The workers failed: {describe_cause(error)}") from None
+        raise refusal_to_start(error) or RaylmError(f"The workers failed: {describe_cause(error)}") from None
     finally:
         ray.kill(mailbox)
 

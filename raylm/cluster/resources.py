@@ -25,6 +25,8 @@ FIRST_NOTICE_SECONDS = 2.0  # A shorter wait for resources is not worth a messag
 NOTICE_INTERVAL_SECONDS = 30.0
 POLL_SECONDS = 1.0  # How soon a request to stop is noticed while waiting.
 LATE_NODE_SECONDS = 2.0  # Nodes tend to come up together, so the last ones get a moment before training starts.
+# If a cluster gives this label to its nodes without GPUs, only those prepare data. Ray Data knows the label's key.
+DATA_NODE_LABEL = {"ray-subcluster": "raylm-data"}
 _UNLIMITED_NODES = 10**6
 _ROUNDING_SLACK = 1e-9  # Keeps a quotient such as 0.3 / 0.1 = 2.9999999999999996 from being rounded down to 2.
 
@@ -40,6 +42,7 @@ class WorkerResources:
     is_private: bool  # Whether raylm started the cluster for this command alone.
     capacity: int  # How many such workers the cluster could hold at its largest.
     autoscales: bool = False
+    capacity_now: int | None = None  # How many the nodes that are up hold. It is set only if `capacity` is a guess.
 
     @property
     def on_gpus(self) -> bool:
@@ -53,10 +56,6 @@ class WorkerResources:
     def for_connected_cluster(cls, settings: ClusterSettings, *, is_private: bool) -> WorkerResources:
         present = [NodeType(node["Resources"], max_count=1) for node in ray.nodes() if node["Alive"]]
         possible = [] if is_private else internals.autoscaler_node_types()
-        if settings.autoscales and not possible:
-            # Nothing is known about this autoscaler's nodes, so assume that it can start whatever is asked for.
-            gpus = 1 if settings.device == "cuda" else 0
-            possible = [NodeType({"CPU": settings.threads or 1, "GPU": gpus}, _UNLIMITED_NODES)]
         return cls.for_nodes(settings, present=present, possible=possible, is_private=is_private)
 
     @classmethod
@@ -68,8 +67,10 @@ class WorkerResources:
         `present` holds the nodes that are up. `possible` holds all that an autoscaler may start, and is empty if no
         autoscaler is known.
         """
-        autoscales = bool(possible)
-        nodes = [node for node in possible or present if node.max_count]
+        has_unknown_limits = settings.autoscales and not possible and not is_private
+        autoscales = bool(possible) or has_unknown_limits
+        known_nodes = [node for node in possible or present if node.max_count]
+        nodes = [*known_nodes, _assumed_nodes(settings, present)] if has_unknown_limits else known_nodes
         hint = "" if autoscales or is_private else " If it autoscales, as under KubeRay, add cluster.autoscales=true."
 
         has_gpus = any(node.resources.get("GPU") for node in nodes)
@@ -87,11 +88,12 @@ class WorkerResources:
             # With cluster.workers=0, a sweep's trial trains in its own process, which counts as one worker.
             min_workers = max_workers = max(1, settings.workers)
 
-        cores = min((node.resources["CPU"] for node in nodes if node.resources.get("CPU")), default=1)
-        default_threads = 1 if on_gpus else max(1, int(cores // max_workers))
-        threads = settings.threads or default_threads
+        # A run on CPUs is not sized for GPU nodes that the autoscaler would have to rent for it.
+        cpu_nodes = [node for node in known_nodes if not (possible and node.resources.get("GPU"))]
+        threads = settings.threads or (1 if on_gpus else _most_threads(cpu_nodes, max_workers))
 
         per_worker: dict[str, float] = {"CPU": threads}
+        cores = sum(node.resources.get("CPU", 0) for node in present) or 1
         if is_private and threads * max_workers > cores:
             # On the user's own machine, workers may share a core. Rounding down to hundredths lets them all fit.
             per_worker["CPU"] = math.floor(100 * min(1, cores / max_workers)) / 100
@@ -100,7 +102,7 @@ class WorkerResources:
                 raise UserError("Workers of one run cannot share a GPU. Use cluster.gpus_per_worker=1 or one worker.")
             per_worker["GPU"] = settings.gpus_per_worker
 
-        capacity = sum(node.max_count * _workers_on_node(node.resources, per_worker) for node in nodes)
+        capacity = _capacity(nodes, per_worker)
         if capacity < min_workers:
             holds = "can grow to hold" if autoscales else "holds"
             raise UserError(
@@ -116,7 +118,18 @@ class WorkerResources:
             is_private=is_private,
             capacity=capacity,
             autoscales=autoscales,
+            capacity_now=_capacity(present, per_worker) if has_unknown_limits else None,
         )
+
+    def runs_at_once(self, requested: int | None) -> int:
+        """Return how many runs of a sweep may train side by side, which is at least one.
+
+        If the autoscaler's limits are unknown, the cluster is asked to grow only as far as the user has requested.
+        """
+        if requested:
+            return max(1, min(requested, self.capacity // self.max_workers))
+        capacity = self.capacity if self.capacity_now is None else self.capacity_now
+        return max(1, capacity // self.max_workers)
 
     def without_idle_workers(self, config: Config, notify: Callable[[str], None]) -> WorkerResources:
         """Leave out the workers that would get no part of a batch, and say which setting would give them one."""
@@ -177,11 +190,37 @@ class Reservations:
             remove_placement_group(group)
 
 
+def data_node_selector() -> dict[str, str] | None:
+    """Return the label selector for the tasks that prepare data, or None if they may run on any node.
+
+    Ray's autoscaler only prefers nodes without GPUs for such tasks. When it can start no more of those, it rents GPUs.
+    """
+    is_labelled = any(node["Alive"] and DATA_NODE_LABEL.items() <= node["Labels"].items() for node in ray.nodes())
+    return dict(DATA_NODE_LABEL) if is_labelled else None
+
+
+def _assumed_nodes(settings: ClusterSettings, present: list[NodeType]) -> NodeType:
+    """Stand in for an autoscaler of which nothing is known, by assuming that it can start any number of workers."""
+    has_gpus = settings.device == "cuda" or any(node.resources.get("GPU") for node in present)
+    return NodeType({"CPU": settings.threads or 1, "GPU": int(has_gpus)}, _UNLIMITED_NODES)
+
+
+def _most_threads(nodes: list[NodeType], workers: int) -> int:
+    """Return the most threads that each worker can have while all of them fit. No worker can span two nodes."""
+    most_cores = int(max((node.resources.get("CPU", 0) for node in nodes), default=0))
+    fitting = [threads for threads in range(1, most_cores + 1) if _capacity(nodes, {"CPU": threads}) >= workers]
+    return max(fitting, default=1)
+
+
 def _default_gpu_workers(present: list[NodeType], nodes: list[NodeType]) -> int:
     """Return one worker for each GPU that is up or, if none is, for each GPU of the largest node that may come."""
     gpus_present = sum(node.resources.get("GPU", 0) for node in present)
     gpus_of_largest_node = max(node.resources.get("GPU", 0) for node in nodes)
     return max(1, int(gpus_present or gpus_of_largest_node))
+
+
+def _capacity(nodes: list[NodeType], per_worker: dict[str, float]) -> int:
+    return sum(node.max_count * _workers_on_node(node.resources, per_worker) for node in nodes)
 
 
 def _workers_on_node(node: dict[str, float], per_worker: dict[str, float]) -> int:

@@ -56,9 +56,25 @@ class Cluster:
     def check(self) -> None:
         """Raise a `UserError` if the settings ask for workers or GPUs that can never be had here."""
         if self.uses_ray and not self.is_private:
-            self.worker_resources  # noqa: B018 (Computing them is the check.)
+            self._check_gpu_nodes()
         elif self.settings.device == "cuda":
             _check_local_gpus(self.settings)
+        elif self.uses_ray and self.settings.device == "auto" and _has_gpu_that_torch_cannot_use():
+            self._check_gpu_nodes()
+
+    def _check_gpu_nodes(self) -> None:
+        if self.worker_resources.on_gpus:  # Computing the resources rejects a request that can never be met.
+            from raylm.cluster import preflight
+
+            preflight.check_gpu_nodes()
+
+    def _requiring_gpu(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """If workers get a GPU, make a function that picks its own device fail where torch cannot use that GPU."""
+        if not self.worker_resources.on_gpus:
+            return function
+        from raylm.cluster import preflight
+
+        return partial(preflight.call_with_gpu, function)
 
     @cached_property
     def worker_resources(self) -> WorkerResources:
@@ -83,7 +99,7 @@ class Cluster:
         resources = self.worker_resources
         from raylm.cluster.mapping import call_on_each_worker
 
-        return call_on_each_worker(function, resources)
+        return call_on_each_worker(self._requiring_gpu(function), resources)
 
     def on_each_kind_of_node(self, function: Callable[[str | None, int | None], Any]) -> dict[str, Any]:
         """See `raylm.cluster.probing`. Without Ray, the only node is this one, and its kind is ""."""
@@ -112,7 +128,7 @@ class Cluster:
     def train_function(self) -> Callable[[Job, Listener, threading.Event], bool]:
         """Return `train` as a function that can be pickled and called in another process of this cluster."""
         if self.settings.workers == 0:
-            return train_here
+            return self._requiring_gpu(train_here) if self.uses_ray else train_here
         resources = self.worker_resources
         from raylm.cluster.supervisor import supervise
 
@@ -239,6 +255,14 @@ def _group_of_one(settings: ClusterSettings, timeout: float) -> Iterator[Process
 def _is_ray_running() -> bool:
     """Return whether this process is connected to Ray already, without importing Ray to find out."""
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def _has_gpu_that_torch_cannot_use() -> bool:
+    if not os.path.exists(NVIDIA_DEVICE_FILE):
+        return False
+    import torch
+
+    return not torch.cuda.is_available()
 
 
 def _check_local_gpus(settings: ClusterSettings) -> None:

@@ -21,7 +21,7 @@ from raylm.artifacts.job import Job
 from raylm.cluster import internals
 from raylm.cluster.mailbox import LoopEnded, WorkerArrived, WorkerFailed, start_mailbox
 from raylm.cluster.resources import Reservations, WorkerResources
-from raylm.cluster.trainer import build_trainer
+from raylm.cluster.trainer import build_trainer, refusal_to_start
 from raylm.cluster.worker import fetch_shards, run_worker
 from raylm.errors import RaylmError
 from raylm.settings.config import seconds_in
@@ -116,6 +116,7 @@ class _Attempt:
             fit.add_done_callback(lambda _: mailbox.post.remote(_FIT_ENDED))
             self._watch(mailbox)
             self.result.cause = describe_cause(fit.exception())
+            self.result.fatal_error = self.result.fatal_error or refusal_to_start(fit.exception())
         return self.result
 
     def _fit_in_background(self, mailbox: Any) -> Future[Any]:

@@ -12,13 +12,17 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from raylm.cluster import internals
+from raylm.cluster import internals, preflight
 from raylm.cluster.resources import WorkerResources
+from raylm.errors import UserError
 from raylm.storage import Place
 
 
 class _BareBackend(Backend):
     share_cuda_visible_devices = True  # NCCL needs each worker to see the GPUs of the others on its node.
+
+    def on_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
+        preflight.check_worker_gpus(worker_group)
 
 
 class _BareBackendConfig(BackendConfig):
@@ -64,10 +68,12 @@ def build_trainer(
     }
 
     if not resources.is_private:
-        from ray.train.torch import TorchConfig, TorchTrainer  # This imports torch.
+        from ray.train.torch import TorchTrainer  # This imports torch.
+
+        from raylm.cluster.torch_backend import PreparingTorchConfig
 
         rendezvous_file = None  # TorchTrainer forms the process group.
-        torch_config = TorchConfig(timeout_s=math.ceil(timeout))
+        torch_config = PreparingTorchConfig(timeout_s=math.ceil(timeout))
         return TorchTrainer(partial(work, rendezvous_file), torch_config=torch_config, **options)
 
     # TorchTrainer forms the process group through torch's rendezvous server, which listens on every address. A private
@@ -76,3 +82,9 @@ def build_trainer(
     trainer = DataParallelTrainer(partial(work, rendezvous_file), backend_config=_BareBackendConfig(), **options)
     internals.drop_placement_group_cleaner(trainer)
     return trainer
+
+
+def refusal_to_start(error: BaseException | None) -> UserError | None:
+    """Return the `UserError` with which a backend refused the workers, if that is why `trainer.fit` raised `error`."""
+    cause = getattr(error, "controller_failure", None)
+    return cause if isinstance(cause, UserError) else None

@@ -28,8 +28,10 @@ def tracking(job: Job, listener: Listener) -> Iterator[Listener]:
     tracker = _WandbTracker(job, listener)
     try:
         yield tracker.on_event
-    finally:
-        tracker.close()
+    except BaseException:  # A run that diverges raises too. One that is asked to stop does not.
+        tracker.close(failed=True)
+        raise
+    tracker.close(failed=False)
 
 
 class _WandbTracker:
@@ -52,14 +54,14 @@ class _WandbTracker:
             elif isinstance(event, Sampled):
                 self._log_sample(event.record)
 
-    def close(self) -> None:
+    def close(self, *, failed: bool) -> None:
         if self.wandb_run is None:
             return
         with self._disabling_on_error():
-            report = self.job.run.report
-            final_metrics = report.get("val") or {}
-            self.wandb_run.summary.update({f"final/{key}": value for key, value in final_metrics.items()})
-            self.wandb_run.finish(exit_code=1 if report.get("status") == "diverged" else 0)
+            if not failed:  # A failed run has no final metrics, and its storage may be what failed.
+                final_metrics = self.job.run.report.get("val") or {}
+                self.wandb_run.summary.update({f"final/{key}": value for key, value in final_metrics.items()})
+            self.wandb_run.finish(exit_code=1 if failed else 0)
 
     @contextmanager
     def _disabling_on_error(self) -> Iterator[None]:

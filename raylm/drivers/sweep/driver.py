@@ -76,9 +76,10 @@ def _run_trials(space: Space, folder: SweepFolder, datasets: Datasets, cluster: 
     from raylm.drivers.sweep.search import SweepSearch
 
     resources = cluster.worker_resources
-    points_that_fit = max(1, resources.capacity // resources.max_workers)
-    concurrency = min(points_that_fit, space.sweep.concurrency or space.size, space.size)
+    concurrency = min(resources.runs_at_once(space.sweep.concurrency), space.size)
     say(f"Trying {plural(space.size, 'point')}, {concurrency} at a time.")
+    if resources.capacity_now is not None and not space.sweep.concurrency and concurrency < space.size:
+        say("raylm does not know how far this cluster can grow. Set sweep.concurrency to try more points at a time.")
 
     with stop_requests(folder.place) as stop, _time_budget(space.sweep.time) as out_of_time, _live_table(folder):
         search = SweepSearch(
