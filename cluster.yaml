@@ -1,8 +1,9 @@
-# An autoscaling AWS cluster for raylm: a CPU head, and spot GPU workers that start when a job needs them.
-# docs/clusters.md explains it. Replace YOUR-BUCKET, then run `ray up cluster.yaml` in this folder.
+# An autoscaling AWS cluster for raylm: a head, spot CPU nodes that tokenize, and spot GPU nodes that train.
+# docs/launching.md explains it. Create the roles of cluster-iam.yaml and replace YOUR-BUCKET. Then run
+# `ray up cluster.yaml` in this folder.
 cluster_name: raylm
 auth_mode: token
-max_workers: 4
+max_workers: 8  # The sum over both kinds of worker, so that idle CPU nodes never keep a GPU node from starting.
 idle_timeout_minutes: 5
 
 provider:
@@ -14,8 +15,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: rayproject/ray:2.61.0-py311-gpu
-  head_image: rayproject/ray:2.61.0-py311-cpu
+  image: rayproject/ray:2.61.0-py311-cpu
   container_name: raylm
   run_options:
     # These are the defaults for a job that gives no settings, such as `python pipelines/pretrain.py`.
@@ -23,26 +23,48 @@ docker:
     - --env RAYLM_STORAGE=s3://YOUR-BUCKET/raylm
     - --env RAYLM_DEVICE=cuda
     - --env 'RAYLM_WORKERS=[1,4]'
+    # The most that a node keeps of the prepared data. If you raise it, enlarge the disks by as much.
+    - --env RAYLM_NODE_CACHE_GB=50
 
 head_node_type: head
 available_node_types:
   head:
-    resources: {CPU: 8}  # The head's CPUs tokenize the data.
+    resources: {CPU: 4}  # The other four cores are left to Ray and to the job's driver.
+    # Only the nodes with this label tokenize, so the autoscaler rents no GPU for that.
+    labels: &prepares_data {ray-subcluster: raylm-data}
     node_config:
       InstanceType: m6i.2xlarge
-      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}]
+      IamInstanceProfile: {Name: raylm-head}
+      # EC2 resolves this name to the newest Deep Learning Base GPU AMI of the region, which has Docker and NVIDIA's
+      # driver. The torch on PyPI needs driver 580 or newer, and Ray's default image has a much older one.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      # The disk holds the machine image, the container with torch, the cache of shards and one checkpoint.
+      BlockDeviceMappings: &disk
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 250, VolumeType: gp3, Throughput: 500, DeleteOnTermination: true}
+  cpu:
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 16}
+    labels: *prepares_data
+    node_config:
+      InstanceType: m6i.4xlarge
+      InstanceMarketOptions: {MarketType: spot}
+      IamInstanceProfile: {Name: raylm-worker}
+      ImageId: *image
+      BlockDeviceMappings: *disk
   gpu:
     min_workers: 0
     max_workers: 4
-    resources: {CPU: 4, GPU: 1}
+    resources: {CPU: 8, GPU: 1}
+    docker:
+      worker_image: rayproject/ray:2.61.0-py311-gpu
     node_config:
-      InstanceType: g6.xlarge
+      InstanceType: g6e.2xlarge  # One L40S with 48 GB. `raylm plan RECIPE --gpu L40S` says whether a recipe fits.
       InstanceMarketOptions: {MarketType: spot}
-      # By default, Ray gives this profile to the head alone. The workers need it too, to reach the bucket.
-      IamInstanceProfile: {Name: ray-autoscaler-v1}
-      # Each worker keeps a copy of the prepared data: two bytes a token, or four if the vocabulary has more
-      # than 65,536 token ids.
-      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 300, VolumeType: gp3}}]
+      IamInstanceProfile: {Name: raylm-worker}
+      ImageId: *image
+      BlockDeviceMappings: *disk
 
 file_mounts:
   ~/checkout: .
@@ -52,6 +74,8 @@ rsync_filter: [.gitignore]
 # Always set this: Ray's default commands can install a nightly build of Ray.
 setup_commands:
   - pip install --constraint ~/checkout/constraints.txt ~/checkout
+head_setup_commands:
+  - pip install boto3  # The autoscaler calls EC2 through it.
 
 # A job runs in the folder where the head was started, hence the `cd`.
 # The dashboard listens on loopback only. Reach it with `ray dashboard cluster.yaml`.
@@ -63,3 +87,7 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ray stop
   - ulimit -n 65536 && ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076
+  # The watcher turns EC2's spot notice into a drain of this node, so that a run saves its step before the node is gone.
+  - >-
+    nohup setsid --fork python -m raylm.cluster.spot --endpoint=http://169.254.169.254 --address=$RAY_HEAD_IP:6379
+    < /dev/null > /tmp/raylm-spot.log 2>&1

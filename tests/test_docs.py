@@ -95,6 +95,11 @@ def check_command(words, workshop):
             job_entrypoint = parse_arguments(ray_cli, rest).get("entrypoint")
             if job_entrypoint:
                 check_command(list(job_entrypoint), workshop)
+        case ["aws", service, _, *rest]:
+            import botocore.session
+
+            assert service in botocore.session.get_session().get_available_services()
+            assert all((ROOT / word).is_file() for word in rest if word.endswith(".yaml"))
         case ["make", target]:
             assert f"\n{target}:" in read(ROOT / "Makefile")
         case ["pip", "install", *requirements]:
