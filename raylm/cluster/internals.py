@@ -157,7 +157,7 @@ def worker_node_addresses(head_address: str) -> dict[str, str]:
 
 def drain_for_preemption(head_address: str, node_ids: list[str], deadline: datetime) -> None:
     """Tell Ray that these nodes will be gone at the deadline. Only the hidden command `ray drain-node` does that."""
-    from ray.core.generated.autoscaler_pb2 import DrainNodeReason
+    from ray.core.generated.autoscaler_pb2 import DrainNodeReason  # type: ignore[attr-defined]
 
     reason = DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
     with _gcs_client(head_address) as client:
@@ -171,6 +171,6 @@ def drain_for_preemption(head_address: str, node_ids: list[str], deadline: datet
 def _gcs_client(head_address: str) -> Iterator[Any]:
     """Yield a client of the head's control service, and turn its failures into a `RaylmError`."""
     try:
-        yield ray._raylet.GcsClient(address=head_address)
+        yield ray._raylet.GcsClient(address=head_address)  # type: ignore[attr-defined]
     except (ray.exceptions.RayError, OSError, ValueError) as error:
         raise RaylmError(f"The request to Ray's head at {head_address} failed: {error}") from None

@@ -74,7 +74,9 @@ def build_trainer(
 
         rendezvous_file = None  # TorchTrainer forms the process group.
         torch_config = PreparingTorchConfig(timeout_s=math.ceil(timeout))
-        return TorchTrainer(partial(work, rendezvous_file), torch_config=torch_config, **options)
+        # Ray exports its V1 or its V2 trainer under this name, and a type checker may see either.
+        torch_trainer: Any = TorchTrainer(partial(work, rendezvous_file), torch_config=torch_config, **options)
+        return torch_trainer
 
     # TorchTrainer forms the process group through torch's rendezvous server, which listens on every address. A private
     # cluster must stay on loopback, so its workers meet in a file. The driver and the controller then need no torch.
