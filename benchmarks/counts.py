@@ -1,13 +1,18 @@
 """Counts what a GPU would do, on fake tensors. The figures are exact and need no GPU, so the tests hold them too."""
 
 from typing import Any
+from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import raylm
 from benchmarks.measure import Bench
 from raylm.drivers.sizing import Sizing
 from raylm.models.blueprint import Blueprint
@@ -16,6 +21,9 @@ from raylm.ops.cross_entropy import head_loss
 from raylm.settings import gpus, recipe
 from raylm.settings.config import Config
 from raylm.training import muon, simulation
+from raylm.training.fsdp import FullySharded
+from raylm.training.speed import random_sequences
+from raylm.training.step import TrainStep
 from raylm.vocabulary import Vocabulary
 
 H100 = gpus.named("H100")
@@ -32,6 +40,8 @@ def run(bench: Bench) -> None:
         print(f"{name}: {counts.host_reads} host read in an update, {counts.peak_memory_bytes / 1e9:.1f} GB at most")
     with dispatch.twins_only(["wkv_fla"]):
         print(f"rwkv7-full without the kernel: {step_counts('rwkv7-full').peak_memory_bytes / 1e9:.1f} GB at most")
+    planned = raylm.plan("gpt-7b", "cluster.workers=64", gpu="H100").peak_memory_bytes or 0
+    print(f"gpt-7b on 64 fake ranks: {sharded_peak_bytes('gpt-7b', 64) / 1e9:.1f} GB, planned {planned / 1e9:.1f} GB")
 
 
 def _load(name: str, *overrides: str) -> tuple[Config, Blueprint]:
@@ -91,3 +101,35 @@ def busiest_muon_fraction(name: str, workers: int) -> float:
         for owner, stack in stack_by_owner.items():
             flops_by_rank[owner] += stack.flops
     return max(flops_by_rank) / sum(flops_by_rank)
+
+
+def sharded_peak_bytes(name: str, workers: int) -> int:
+    """Run two real FSDP steps as rank 0 of a fake process group, whose collectives send nothing."""
+    config, blueprint = _load(name, f"cluster.workers={workers}", "train.compile=false")
+    shards = Sizing(config, blueprint, H100).shards
+    # A third micro-batch would need no more memory than the second.
+    config = recipe.load(config, {"train.batch_size": 2 * workers * (config.train.micro_batch_size or 1)})
+
+    dist.init_process_group("fake", rank=0, world_size=workers, store=FakeStore())
+    try:
+        mesh = init_device_mesh("cpu", (workers // shards, shards), mesh_dim_names=("replicate", "shard"))
+        group = simulation.SimulatedGroup(world_size=workers)
+        fake_tensors = FakeTensorMode(allow_non_fake_inputs=True)
+        resize = torch.UntypedStorage.resize_
+
+        def counted_resize(storage: torch.UntypedStorage, size: int) -> None:
+            """FSDP frees and allocates its gathered weights in this way, which is no operation on a tensor."""
+            resize(storage, size)
+            group.memory.count(storage)
+
+        with simulation.simulating(H100), patch.object(torch.UntypedStorage, "resize_", counted_resize):
+            with fake_tensors, group.memory:
+                train_step = TrainStep(FullySharded(blueprint.build(), config, group, mesh))
+            updates = train_step.load(random_sequences(config, blueprint), step=0)
+            with fake_tensors, group.memory:
+                group.memory.peak = group.memory.current
+                for step in range(2):
+                    train_step.step(updates, step, lr_scale=1.0)
+        return group.memory.peak
+    finally:
+        dist.destroy_process_group()

@@ -27,6 +27,9 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    GCE_METADATA_ROOT="127.0.0.1:9",
+    GCE_METADATA_HOST="127.0.0.1:9",
+    RAYLM_NODE_CACHE=str(_home / "node"),
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     OMP_NUM_THREADS="1",
@@ -38,6 +41,7 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support", "tests.clusters")
+from benchmarks import stand_ins  # noqa: E402
 from tests import support  # noqa: E402
 
 settings.register_profile(
@@ -82,8 +86,21 @@ def cli(capsys):
 @pytest.fixture(scope="session")
 def s3():
     """The URI of a bucket on a real S3-speaking server on loopback."""
-    with support.s3_server() as uri:
+    with stand_ins.s3_server() as uri:
         yield uri
+
+
+@pytest.fixture(scope="session")
+def gcs():
+    with stand_ins.gcs_server() as uri:
+        yield uri
+
+
+@pytest.fixture
+def proxy(s3):
+    """The same bucket as `s3`, behind a proxy that counts requests and can refuse them."""
+    with stand_ins.Proxy(s3) as running:
+        yield running
 
 
 @pytest.fixture

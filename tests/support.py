@@ -4,23 +4,19 @@ import hashlib
 import itertools
 import json
 import multiprocessing
-import os
 import random
 import signal
-import socket
-import subprocess
-import sys
 import tempfile
 import time
-import urllib.request
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
 import pytest
 
+from benchmarks.stand_ins import free_port as free_port
 from raylm.drivers.jobs import JobBuilder
 from raylm.errors import UserError
 from raylm.settings import recipe
@@ -135,13 +131,14 @@ def wait_until(condition, seconds=240):
 _groups = []
 
 
-def work(job, rank=0, size=1, rendezvous=None, stop_at=None):
+def work(job, rank=0, size=1, rendezvous=None, stop_at=None, ranks_per_node=4):
     """Run one rank of a job. Return a hash of its weights and state, and the events that it emitted."""
     import torch
     import torch.distributed as dist
 
     from raylm.training import hardware, loop, step
     from raylm.training.distributed import ProcessGroup
+    from raylm.training.sharded import is_sharded
 
     events, train_steps = [], []
     build = step.TrainStep.__init__
@@ -155,17 +152,19 @@ def work(job, rank=0, size=1, rendezvous=None, stop_at=None):
         return stop_at is not None and bool(done) and done[-1] + 1 >= stop_at
 
     device = hardware.local_device(job.config.cluster.device)
-    process_group = ProcessGroup(torch.device("cuda", rank) if device.type == "cuda" else device, rank, size)
+    device = torch.device("cuda", rank) if device.type == "cuda" else device
+    process_group = ProcessGroup(device, rank, size, node=f"node-{rank // ranks_per_node}")
     if size > 1:
         process_group.connect(str(rendezvous), timeout=300)
     try:
         with patch.object(step.TrainStep, "__init__", remember):
             loop.train(job, process_group, Hooks(events.append, should_stop))
+        tensors = [*train_steps[0].model.state_dict().values(), *train_steps[0].state.values()]
+        tensors = [tensor.full_tensor() if is_sharded(tensor) else tensor for tensor in tensors]
     finally:
         if size > 1:
             _groups.append(dist.group.WORLD)
             dist.destroy_process_group()
-    tensors = [*train_steps[0].model.state_dict().values(), *train_steps[0].state.values()]
     return hashlib.sha256(b"".join(tensor.cpu().numpy().tobytes() for tensor in tensors)).hexdigest(), events
 
 
@@ -208,13 +207,16 @@ class Workshop:
     def train(self, family="gpt", changes=None, workers=1, stop_at=None, run=None):
         """Train, or go on with `run`, under real DDP over gloo. The replicas must end up equal."""
         job = self.job(family, (changes or {}) | ({"run.dir": run.path} if run else {}))
+        return self.train_job(job, workers, stop_at)
+
+    def train_job(self, job, workers=1, stop_at=None, ranks_per_node=4):
         job.run.open(job)
         if workers == 1:
             _, self.events = work(job, stop_at=stop_at)
             return job.run
         self.pool = self.pool or ProcessPoolExecutor(4, multiprocessing.get_context("spawn"))
-        rendezvous = self.folder / f"rendezvous-{next(self.numbers)}"
-        futures = [self.pool.submit(work, job, rank, workers, rendezvous, stop_at) for rank in range(workers)]
+        arguments = (workers, self.folder / f"rendezvous-{next(self.numbers)}", stop_at, ranks_per_node)
+        futures = [self.pool.submit(work, job, rank, *arguments) for rank in range(workers)]
         replicas, events = zip(*(future.result(timeout=300) for future in futures), strict=True)
         assert len(set(replicas)) == 1
         self.events = events[0]
@@ -247,31 +249,6 @@ def run_cli(capsys, *words):
         main([str(word) for word in words])
     signal.signal(signal.SIGTERM, handler)
     return Result(exit.value.code or 0, *capsys.readouterr())
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-@contextmanager
-def s3_server():
-    port = free_port()
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=os.environ)
-
-    def make_bucket():
-        with suppress(OSError):
-            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            return opener.open(urllib.request.Request(f"http://127.0.0.1:{port}/bucket", method="PUT"))
-
-    try:
-        wait_until(make_bucket, 90)
-        yield lambda path: f"s3://bucket/{path}?endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1"
-    finally:
-        server.kill()
-        server.wait()
 
 
 def random_model(family="gpt", vocab_size=50, seq_len=24, dtype=None, **changes):

@@ -41,6 +41,7 @@ class Plan:
     idle_workers: int = 0  # How many more were asked for than can get work. A run does not take them.
     idle_reason: str | None = None
     precision: str = "fp32"
+    parallel: str = "ddp"
     micro_batch_size: int | None = None
     # The most that one worker's tensors hold at once. It is None for a large model if no GPU was named, and for
     # a model whose code needs the values of its tensors.
@@ -50,6 +51,7 @@ class Plan:
     usable_memory_bytes: int | None = None
     fits: bool | None = None
     largest_micro_batch: int | None = None  # 0 if not even one sequence fits.
+    fitting_kinds: list[str] | None = None  # The values of `train.parallel` that fit with this micro-batch size.
     mfu: float | None = None  # It is assumed, and not measured.
     hours: float | None = None
 
@@ -62,7 +64,7 @@ class Plan:
             "Tokens": _NOT_KNOWN_YET,
             "Epochs": _NOT_KNOWN_YET,
             "FLOPs": f"{self.flops_per_token:.3g} per token",
-            "Memory": f"{size(self.memory_bytes)} per worker for weights, gradients and optimizer",
+            "Memory": f"{size(self.memory_bytes)} for one copy of the weights, gradients and optimizer state",
         }
         if self.steps:
             lines["Steps"] = f"{plural(self.steps, 'step')} of {self.tokens_per_step:,.0f} tokens"
@@ -90,6 +92,9 @@ class Plan:
             lines["Peak memory"] = f"{peak} per worker with activations, in micro-batches of {self.micro_batch_size}"
         if self.fits is not None:
             lines["Fits"] = self._verdict()
+            if self.workers > 1:
+                kinds = " and ".join(self.fitting_kinds or ["neither kind"])
+                lines["Parallel"] = f"train.parallel={self.parallel}; with this micro-batch, {kinds} would fit"
 
         if self.gpu and self.hours is not None:
             time = duration(3600 * self.hours)
@@ -102,7 +107,8 @@ class Plan:
             return f"yes, in the {usable}; the largest micro-batch that fits is {self.largest_micro_batch}"
         if self.largest_micro_batch:
             return f"no, not in the {usable}; set train.micro_batch_size={self.largest_micro_batch} or less"
-        return f"no, not even one sequence fits the {usable}; set train.recompute=true, or choose a larger GPU"
+        remedies = "train.recompute=true, or train.parallel=fsdp with more cluster.workers"
+        return f"no, not even one sequence fits the {usable}; try {remedies}"
 
 
 class _RunLength(NamedTuple):
@@ -146,12 +152,15 @@ def _on_hardware(planned: Plan, sizing: Sizing, mfu: float) -> Plan:
         idle_workers=idle_workers,
         idle_reason=sizing.config.worker_limit().reason if idle_workers else None,
         precision=sizing.precision,
+        parallel=sizing.config.train.parallel,
         micro_batch_size=sizing.micro_batch_size,
     )
     if sizing.gpu is None and planned.parameters > MAX_CPU_PARAMETERS:
         return planned
     with suppress(*NEEDS_VALUES):
-        planned = replace(planned, peak_memory_bytes=sizing.peak_memory_bytes(sizing.micro_batch_size))
+        planned = replace(
+            planned, peak_memory_bytes=sizing.peak_memory_bytes(sizing.micro_batch_size, planned.parallel)
+        )
     if sizing.gpu is None:
         return planned
 
@@ -162,7 +171,8 @@ def _on_hardware(planned: Plan, sizing: Sizing, mfu: float) -> Plan:
     return replace(
         planned,
         fits=planned.peak_memory_bytes <= sizing.usable_bytes,
-        largest_micro_batch=sizing.largest_micro_batch(planned.peak_memory_bytes),
+        largest_micro_batch=sizing.largest_micro_batch(),
+        fitting_kinds=sizing.fitting_kinds(),
     )
 
 

@@ -1,8 +1,8 @@
 """The part of `raylm plan` that depends on the hardware: peak memory, whether it fits a GPU, and hours."""
 
 import math
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 from raylm.errors import UserError
 from raylm.models.blueprint import Blueprint
@@ -10,10 +10,17 @@ from raylm.settings.config import Config
 from raylm.settings.gpus import GPU
 from raylm.training import simulation
 from raylm.training.hardware import MIXED_PRECISIONS
+from raylm.training.sharding_plan import shard_count
 
 # The CUDA context, the libraries' workspaces and fragmentation take the rest of a GPU's memory.
 USABLE_MEMORY_FRACTION = 0.9
 ASSUMED_MFU = 0.4  # Usual for a compiled, dense Transformer. The other families reach less.
+
+GPUS_PER_NODE = 8
+# Under FSDP, a worker holds whole: the running block's weights, the next block's, and a gradient that is being reduced.
+# It also holds the weights outside the blocks. Their gradient is among the activations.
+GATHERED_BLOCK_COPIES = 3
+GATHERED_OUTSIDE_COPIES = 1
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class Sizing:
     config: Config
     blueprint: Blueprint
     gpu: GPU | None
+    _counted: dict[tuple[int, int], simulation.StepCounts] = field(default_factory=dict)
 
     @property
     def precision(self) -> str:
@@ -63,27 +71,48 @@ class Sizing:
         assert self.gpu is not None
         return round(USABLE_MEMORY_FRACTION * self.gpu.memory_gb * 1e9)
 
-    def peak_memory_bytes(self, micro_batch_size: int) -> int:
-        train = self.config.train.model_copy(update={"precision": self.precision})
-        counts = simulation.count_step(
-            self.config.model_copy(update={"train": train}),
-            self.blueprint,
-            self.gpu,
-            micro_batch_size=micro_batch_size,
-            sequences=self.sequences_per_worker,
-            workers=self.workers,
-        )
-        return counts.peak_memory_bytes
+    def peak_memory_bytes(self, micro_batch_size: int, parallel: str) -> int:
+        if parallel == "ddp" or self.workers == 1:
+            counts = self._count(micro_batch_size, self.sequences_per_worker)
+            # With several workers, DDP keeps a second copy of the gradients, in its buckets.
+            return counts.peak_memory_bytes + (counts.gradients if self.workers > 1 else 0)
 
-    def largest_micro_batch(self, peak_as_set: int) -> int:
+        # With two micro-batches, all gradients are there at the peak, so what is left of it are the activations.
+        counts = self._count(micro_batch_size, 2 * micro_batch_size)
+        activations = counts.peak_memory_bytes - counts.state
+        gathered = GATHERED_BLOCK_COPIES * counts.largest_block + GATHERED_OUTSIDE_COPIES * counts.outside_blocks
+        return activations + counts.state // self.shards + gathered
+
+    @cached_property
+    def shards(self) -> int:
+        """The number of workers over which FSDP would shard one copy of the model."""
+        if self.gpu is None:
+            return self.workers
+        parameters = self.blueprint.build(device="meta").parameter_count()
+        return shard_count(parameters, self.workers, min(self.workers, GPUS_PER_NODE), self.gpu.memory_gb * 1e9)
+
+    def _count(self, micro_batch_size: int, sequences: int) -> simulation.StepCounts:
+        key = (micro_batch_size, min(sequences, 2 * micro_batch_size))
+        if key not in self._counted:
+            train = self.config.train.model_copy(update={"precision": self.precision})
+            config = self.config.model_copy(update={"train": train})
+            self._counted[key] = simulation.count_step(
+                config, self.blueprint, self.gpu, micro_batch_size=micro_batch_size, sequences=sequences
+            )
+        return self._counted[key]
+
+    def fitting_kinds(self) -> list[str]:
+        """Return the values of `train.parallel` with which the run fits as it is set."""
+        can_shard = not self.config.model.unshardable_because and self.config.optim.name != "adamw8bit"
+        kinds = ["ddp", "fsdp"] if can_shard else ["ddp"]
+        return [kind for kind in kinds if self.peak_memory_bytes(self.micro_batch_size, kind) <= self.usable_bytes]
+
+    def largest_micro_batch(self) -> int:
         """Return the largest micro-batch that fits, up to a worker's part of the batch, or 0 if none does."""
-
-        @cache
-        def peak(size: int) -> int:
-            return peak_as_set if size == self.micro_batch_size else self.peak_memory_bytes(size)
-
-        fitting = self.micro_batch_size if peak_as_set <= self.usable_bytes else 1
-        too_large = self.sequences_per_worker if peak_as_set <= self.usable_bytes else self.micro_batch_size
+        peak = partial(self.peak_memory_bytes, parallel=self.config.train.parallel)
+        fits_as_set = peak(self.micro_batch_size) <= self.usable_bytes
+        fitting = self.micro_batch_size if fits_as_set else 1
+        too_large = self.sequences_per_worker if fits_as_set else self.micro_batch_size
         if peak(too_large) <= self.usable_bytes:
             return too_large
         if peak(fitting) > self.usable_bytes:

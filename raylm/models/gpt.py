@@ -46,7 +46,6 @@ MODERN_TIED_EMBEDDING_STD = 0.005
 
 # The residual weights and token shifts must move by about 1 in a short run, so they get a larger learning rate.
 MIXING_LR_SCALE = 5.0
-VALUE_STD = 1.0
 
 GELU_APPROXIMATIONS = {"exact": "none", "tanh": "tanh"}  # From `model.gelu` to the argument of `F.gelu`.
 
@@ -187,9 +186,8 @@ class GPT(Family):
         self.value_tables = nn.ModuleDict()  # By the index of the block.
         if settings.value_embeddings:
             value_width = settings.width // settings.heads * (settings.kv_heads or settings.heads)
-            for index in range(settings.layers - 1, -1, -2):
+            for index in range(settings.layers - 1, -1, -2):  # The last block, and every second one before it.
                 self.value_tables[str(index)] = nn.Embedding(padded_vocab_size, value_width)
-                self.value_tables[str(index)].weight.data.mul_(VALUE_STD)
 
     @torch.no_grad()
     def _initialise(self) -> None:

@@ -19,7 +19,6 @@ from raylm.models.structures import LayerCache
 # Two primes that mix a pair of token ids into one hash. Stored models depend on them.
 BIGRAM_MULTIPLIERS = (36313, 27191)
 INITIAL_EMBEDDING_WEIGHT = 0.1  # As in nanochat, each block starts by adding a little of the embeddings.
-SHIFT_INIT = 0.0
 
 
 def previous_positions(x: Tensor, layer_cache: LayerCache | None, name: str) -> Tensor:
@@ -40,7 +39,7 @@ class TokenShift(nn.Module):
     def __init__(self, width: int, cache_name: str) -> None:
         super().__init__()
         self.cache_name = cache_name
-        self.weight = nn.Parameter(torch.full((width,), SHIFT_INIT))
+        self.weight = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor, layer_cache: LayerCache | None) -> Tensor:
         return torch.addcmul(x, self.weight, previous_positions(x, layer_cache, self.cache_name))

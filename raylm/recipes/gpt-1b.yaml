@@ -1,4 +1,5 @@
-# A modern GPT of 1B parameters for GPUs, trained with Muon on 20 tokens per parameter.
+# A modern GPT of 1B parameters, trained with Muon on 20 tokens per parameter.
+# It is set up for H100s, and fits an L40S too.
 model: {family: gpt, style: modern, width: 2048, layers: 16, heads: 16, logit_cap: 15, vocab_multiple: 64}
 data: {tokenizer: openai-community/gpt2, vocab_size: 50257, seq_len: 1024, validation_fraction: 0.001}
 train: {tokens: 20000000000, batch_size: 512, micro_batch_size: 8, compile: true, eval_every: 250}

@@ -41,6 +41,8 @@ class ObjectStore:
 
     def __init__(self, scheme: str, bucket: str, options: str) -> None:
         self.name = f"{scheme}://{bucket}"
+        # In gs://anonymous@bucket, the part before the bucket is for the URI only. pyarrow's paths lack it.
+        self._user = bucket[: bucket.rfind("@") + 1]
         self.is_gcs = scheme in ("gs", "gcs")
         defaults = [f"{key}={value}" for key, value in DEFAULT_OPTIONS.get(scheme, {}).items() if key not in options]
         query = "&".join(filter(None, [options, *defaults]))
@@ -59,13 +61,18 @@ class ObjectStore:
 
         return patiently(self.name if proves_reachable else f"the region of {self.name}", classified)
 
+    def _key(self, path: str) -> str:
+        return path.removeprefix(self._user)
+
     def info(self, path: str) -> fs.FileInfo:
-        return self._request(lambda: self.filesystem.get_file_info(path))
+        return self._request(lambda: self.filesystem.get_file_info(self._key(path)))
 
     def listing(self, path: str, recursive: bool) -> list[fs.FileInfo]:
         # On GCS, a listing that is not recursive leaves out the subfolders (apache/arrow#35993).
-        selector = fs.FileSelector(path, allow_not_found=True, recursive=recursive or self.is_gcs)
+        selector = fs.FileSelector(self._key(path), allow_not_found=True, recursive=recursive or self.is_gcs)
         entries = self._request(lambda: self.filesystem.get_file_info(selector))
+        if self._user:
+            entries = [fs.FileInfo(self._user + it.path, it.type, size=it.size, mtime_ns=it.mtime_ns) for it in entries]
         if recursive or not self.is_gcs:
             return entries
 
@@ -76,7 +83,7 @@ class ObjectStore:
         return list(children.values())
 
     def open(self, path: str) -> RemoteFile:
-        file = self._request(lambda: self.filesystem.open_input_file(path))
+        file = self._request(lambda: self.filesystem.open_input_file(self._key(path)))
 
         def read_range(offset: int, length: int) -> bytes:
             return self._request(lambda: file.read_at(length, offset))
@@ -88,7 +95,7 @@ class ObjectStore:
 
         def send() -> str:
             sha256 = hashlib.sha256()
-            with open_source() as source, self.filesystem.open_output_stream(path, compression=None) as sink:
+            with open_source() as source, self.filesystem.open_output_stream(self._key(path), compression=None) as sink:
                 while block := source.read(UPLOAD_BLOCK_BYTES):
                     sha256.update(block)
                     sink.write(block)
@@ -99,9 +106,9 @@ class ObjectStore:
     def remove(self, path: str) -> None:
         file_type = self.info(path).type
         if file_type == fs.FileType.Directory:
-            self._request(lambda: self.filesystem.delete_dir(path))
+            self._request(lambda: self.filesystem.delete_dir(self._key(path)))
         elif file_type == fs.FileType.File:
-            self._request(lambda: self.filesystem.delete_file(path))
+            self._request(lambda: self.filesystem.delete_file(self._key(path)))
 
 
 def _classify(error: OSError) -> OSError:

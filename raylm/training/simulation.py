@@ -5,7 +5,7 @@ It is not compiled, and compiling usually needs less memory. The workspaces of c
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,9 +21,11 @@ from raylm.models.family import Sums
 from raylm.ops import dispatch
 from raylm.settings.config import Config
 from raylm.settings.gpus import GPU
+from raylm.training import sharding_plan
 from raylm.training.distributed import ProcessGroup
 from raylm.training.optimizers import OPTIMIZERS
 from raylm.training.parallelize import parallelize
+from raylm.training.sharded import local
 from raylm.training.speed import LR_SCALE, random_sequences
 from raylm.training.step import TrainStep
 
@@ -32,8 +34,14 @@ NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
 
 class StepCounts(NamedTuple):
+    """The figures of one worker that holds the whole model. Sizes are in bytes."""
+
     peak_memory_bytes: int
     host_reads: int  # How often an update makes the host wait for the device.
+    gradients: int
+    state: int  # The part of the peak that FSDP shards: weights, gradients and optimizer state.
+    largest_block: int  # The weights of the largest block that FSDP gathers, and of all that lies outside the blocks.
+    outside_blocks: int
 
 
 class MemoryCounter(TorchDispatchMode):
@@ -43,29 +51,31 @@ class MemoryCounter(TorchDispatchMode):
         super().__init__()
         self.current = 0
         self.peak = 0
-        self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._sizes: weakref.WeakKeyDictionary[torch.UntypedStorage, list[int]] = weakref.WeakKeyDictionary()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         for output in tree_leaves(result):
             if isinstance(output, Tensor):
-                self._count(output.untyped_storage())
+                self.count(local(output).untyped_storage())
         return result
 
-    def _count(self, storage: torch.UntypedStorage) -> None:
-        if storage in self._seen:  # It belongs to a view, or to the input of an in-place operation.
-            return
-        self._seen.add(storage)
-        self.current += storage.nbytes()
+    def count(self, storage: torch.UntypedStorage) -> None:
+        """Note a storage's present size. That of a view, or of an in-place operation's result, is known already."""
+        if storage not in self._sizes:
+            self._sizes[storage] = [0]
+            weakref.finalize(storage, self._release, self._sizes[storage])
+        size = self._sizes[storage]
+        self.current += storage.nbytes() - size[0]
         self.peak = max(self.peak, self.current)
-        weakref.finalize(storage, self._release, storage.nbytes())
+        size[0] = storage.nbytes()
 
-    def _release(self, size: int) -> None:
-        self.current -= size
+    def _release(self, size: list[int]) -> None:
+        self.current -= size[0]
 
 
 @dataclass(frozen=True)
-class _SimulatedGroup(ProcessGroup):
+class SimulatedGroup(ProcessGroup):
     """Stands in for a step's copy from the device. Any other attempt to read a fake tensor raises an error."""
 
     memory: MemoryCounter = field(default_factory=MemoryCounter)
@@ -86,7 +96,7 @@ def simulating(gpu: GPU | None) -> Iterator[None]:
 
 
 def count_step(
-    config: Config, blueprint: Blueprint, gpu: GPU | None, *, micro_batch_size: int, sequences: int, workers: int = 1
+    config: Config, blueprint: Blueprint, gpu: GPU | None, *, micro_batch_size: int, sequences: int
 ) -> StepCounts:
     """Follow one update on a worker that has `sequences` of the batch. `train.precision` must not be "auto"."""
     # From the second micro-batch on, the gradients are already there, so any later one needs the same memory.
@@ -101,7 +111,7 @@ def count_step(
     optim = config.optim.model_copy(update={"name": "adamw"}) if is_8bit else config.optim
     config = config.model_copy(update={"train": train, "optim": optim})
 
-    group = _SimulatedGroup()
+    group = SimulatedGroup()
     fake_tensors = FakeTensorMode(allow_non_fake_inputs=True)
     with simulating(gpu):
         with fake_tensors, group.memory:
@@ -117,6 +127,20 @@ def count_step(
     peak = max(group.peaks_at_reads[0] + optimizer_state, group.memory.peak)
     if is_8bit:
         peak -= round(optimizer_state * (1 - OPTIMIZERS["adamw8bit"].state_bytes / OPTIMIZERS["adamw"].state_bytes))
-    if workers > 1:  # DDP keeps a second copy of the gradients, in its buckets.
-        peak += sum(parameter.nbytes for parameter in train_step.parameters if parameter.requires_grad)
-    return StepCounts(peak_memory_bytes=2 * peak if is_fp64 else peak, host_reads=len(group.peaks_at_reads))
+
+    weights = _bytes_of(train_step.parameters)
+    gradients = _bytes_of(parameter for parameter in train_step.parameters if parameter.requires_grad)
+    blocks = [_bytes_of(block.parameters()) for block in sharding_plan.blocks_of(train_step.model)]
+    scale = 2 if is_fp64 else 1
+    return StepCounts(
+        peak_memory_bytes=scale * peak,
+        host_reads=len(group.peaks_at_reads),
+        gradients=scale * gradients,
+        state=scale * (weights + optimizer_state + gradients),
+        largest_block=scale * max(blocks, default=0),
+        outside_blocks=scale * (weights - sum(blocks)),
+    )
+
+
+def _bytes_of(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
