@@ -165,6 +165,10 @@ def work(job, rank=0, size=1, rendezvous=None, stop_at=None, ranks_per_node=4):
         if size > 1:
             _groups.append(dist.group.WORLD)
             dist.destroy_process_group()
+        if size > 1 and job.config.train.parallel == "fsdp":
+            from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+            _clear_sharding_prop_cache()  # It would hand this run's device mesh to the next run in this process.
     return hashlib.sha256(b"".join(tensor.cpu().numpy().tobytes() for tensor in tensors)).hexdigest(), events
 
 

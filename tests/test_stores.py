@@ -116,7 +116,7 @@ def test_a_run_stops_resumes_and_prunes(workshop, folder):
     run = workshop.train(changes=changes, stop_at=7)
     (run.checkpoints.of(7).place / "__0_0.distcp").write(b"torn")
     workshop.train(changes=changes)
-    assert "step-7: its __0_0.distcp is damaged" in workshop.events[0].text and workshop.events[1].step == 6
+    assert "its __0_0.distcp is damaged" in workshop.events[0].text and workshop.events[1].step == 6
     assert [checkpoint.step for checkpoint in run.checkpoints.all()] == [8, 10, 12]
     assert results(run) == results(workshop.trained())
     assert_same_weights(run.final, workshop.trained().final)

@@ -5,12 +5,9 @@ The driver imports this module in order to name `run_worker`, so torch is import
 
 from __future__ import annotations
 
-import os
 import re
 import time
 import traceback
-from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -94,22 +91,11 @@ def own_place() -> ProcessGroup:
 
 def connect_ranks(process_group: ProcessGroup, rendezvous_file: str | None, timeout: float) -> None:
     """Connect to the other ranks. Without a `rendezvous_file`, Ray Train must have done so already."""
+    from raylm.training.distributed import keep_gloo_from_preempting
+
     if rendezvous_file:
         process_group.connect(rendezvous_file, timeout)
-    _keep_gloo_from_preempting()
-
-
-def _keep_gloo_from_preempting() -> None:
-    """Give gloo's socket threads Linux's batch scheduling policy, under which they preempt no other thread.
-
-    Otherwise such a thread preempts the sending thread and then spins on a lock that the sender holds. On busy cores,
-    that costs every all-reduce a whole time slice.
-    """
-    for name_file in Path("/proc/self/task").glob("*/comm"):
-        with suppress(OSError):
-            if name_file.read_bytes().startswith(b"gloo_tcp_loop"):
-                thread_id = int(name_file.parent.name)
-                os.sched_setscheduler(thread_id, os.SCHED_BATCH, os.sched_param(0))
+    keep_gloo_from_preempting()
 
 
 def _as_fatal_error(error: Exception, rank: int) -> RaylmError | None:

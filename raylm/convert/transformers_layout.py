@@ -137,6 +137,9 @@ def _transpose_conv1d(gpt2_name: str, tensor: Tensor) -> Tensor:
 
 def from_gpt(model: GPT) -> ConfigAndWeights:
     settings = model.settings
+    for key in ("value_embeddings", "residual_weights", "token_shift", "bigram_rows"):
+        if getattr(settings, key):
+            raise UserError(f"transformers has no class with model.{key}. Load this model with raylm.load instead.")
     if settings.logit_cap and settings.style != "modern":
         raise UserError(f"transformers' class for model.style={settings.style} has no model.logit_cap.")
     common = {"vocab_size": len(model.output_matrix), "tie_word_embeddings": model.head is None}

@@ -44,7 +44,7 @@ def load(folder: Place, shard: Shard) -> ShardData:
         Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     try:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             return _map_if_verified(copy)
         content = _download(folder, shard)
         with suppress(OSError, RaylmError):

@@ -83,12 +83,28 @@ class ObjectStore:
         return list(children.values())
 
     def open(self, path: str) -> RemoteFile:
+        if self.is_gcs:
+            return self._open_on_gcs(path)
         file = self._request(lambda: self.filesystem.open_input_file(self._key(path)))
 
         def read_range(offset: int, length: int) -> bytes:
             return self._request(lambda: file.read_at(length, offset))
 
         return RemoteFile(file.size(), read_range)
+
+    def _open_on_gcs(self, path: str) -> RemoteFile:
+        """An open file holds a download of the whole object there, which breaks if it idles. So each read opens one."""
+        info = self.info(path)
+        if not info.is_file:
+            raise FileNotFoundError(path)
+
+        def read_once(offset: int, length: int) -> bytes:
+            with self.filesystem.open_input_file(self._key(path)) as file:
+                if offset:
+                    file.seek(offset)
+                return file.read(length)
+
+        return RemoteFile(info.size, lambda offset, length: self._request(lambda: read_once(offset, length)))
 
     def upload(self, path: str, open_source: Callable[[], BinaryIO]) -> str:
         """Return the SHA-256 of what was sent. After an outage, the source is opened again and sent from its start."""

@@ -4,9 +4,12 @@ With a world size of 1 every collective is a no-op, so `torch.distributed` need 
 """
 
 import math
+import os
 import socket
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -116,6 +119,19 @@ class ProcessGroup:
     def most_micro_batches(self, batch_size: int, micro_batch_size: int | None, *, may_shrink: bool = False) -> int:
         """The most micro-batches that `split_batch` gives any rank. Rank 0 always has that many."""
         return len(replace(self, rank=0).split_batch(batch_size, micro_batch_size, may_shrink=may_shrink))
+
+
+def keep_gloo_from_preempting() -> None:
+    """Give gloo's socket threads Linux's batch scheduling policy, under which they preempt no other thread.
+
+    Otherwise such a thread preempts the sending thread and then spins on a lock that the sender holds. On busy cores,
+    that costs every all-reduce a whole time slice.
+    """
+    for name_file in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):
+            if name_file.read_bytes().startswith(b"gloo_tcp_loop"):
+                thread_id = int(name_file.parent.name)
+                os.sched_setscheduler(thread_id, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _cut(start: int, stop: int, size: int) -> list[slice]:

@@ -18,7 +18,7 @@ from raylm.settings.config import seconds_in
 from raylm.storage import Place
 from raylm.training import evaluation, hardware, schedule, wall_time
 from raylm.training.checkpointer import Checkpointer
-from raylm.training.distributed import ProcessGroup
+from raylm.training.distributed import ProcessGroup, keep_gloo_from_preempting
 from raylm.training.events import Hooks, Notice, Stepped
 from raylm.training.logger import RunLogger
 from raylm.training.metrics import TrainingMetrics
@@ -60,6 +60,7 @@ class TrainingLoop:
             self.train_step = TrainStep(self.parallel)
             self.checkpointer = Checkpointer(job, self.train_step, logger, on_saved=hooks.saved)
             self.progress = self.checkpointer.restore(found)
+        keep_gloo_from_preempting()  # The checkpointer and FSDP have made groups of their own by now.
         self.metrics = TrainingMetrics(self.train_step, self.loader, self.progress)
         self.last_save_time = time.monotonic()
 

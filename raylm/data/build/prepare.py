@@ -67,7 +67,7 @@ def _dataset_at_path(settings: DataSettings) -> Dataset | None:
     """The prepared data set that `data.path` names, or None if it names a corpus."""
     if not isinstance(settings.path, str):
         return None
-    dataset = Dataset.at(Place.of(settings.path))
+    dataset = Dataset.at(Place.of(settings.path).pinned())
     if dataset is None:
         return None
     if settings.validation_path or settings.test_path:
