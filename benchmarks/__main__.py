@@ -22,6 +22,10 @@ NAMES = [
     "preparation",
     "early_stopping",
     "drill",
+    "stores",
+    "outage",
+    "sharding",
+    "cluster_drill",
 ]
 
 

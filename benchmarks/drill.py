@@ -107,14 +107,14 @@ class InterruptedRun:
         killed_at = time.monotonic()
         if target == "worker":
             # raylm restarts the workers by itself.
-            self.generator.choice(_train_workers(descendants)).kill()
+            self.generator.choice(train_workers(descendants)).kill()
             time.sleep(LOG_SETTLE_SECONDS)
         else:
             # The user has to run the same command again.
             self.driver.kill()
             self.driver.wait()
             self.driver = self._start_driver()
-            psutil.wait_procs(_train_workers(descendants), timeout=WORKER_EXIT_SECONDS)
+            psutil.wait_procs(train_workers(descendants), timeout=WORKER_EXIT_SECONDS)
 
         last_step = self._logged_steps()
         if last_step >= STEPS:
@@ -144,7 +144,7 @@ class InterruptedRun:
         return f"The run in {self.folder} was lost: its command ended with status {self.driver.returncode}."
 
 
-def _train_workers(processes: list[psutil.Process]) -> list[psutil.Process]:
+def train_workers(processes: list[psutil.Process]) -> list[psutil.Process]:
     """Pick out Ray Train's workers by their process titles."""
     workers = []
     for process in processes:

@@ -89,7 +89,7 @@ def weights(folder):
 
     from raylm.storage import Place
 
-    file = Place.of(folder) / "model.safetensors"
+    file = Place.of(str(folder)) / "model.safetensors"
     return load(file.read()) if file.exists() else checkpoint_tensors(folder, "model/")
 
 

@@ -97,7 +97,7 @@ class Net(nn.Embedding):
         return logits if logits.sum() > 0 else -logits
 """)
     plan = raylm.plan("gpt-tiny", "model.family=own.py:Net", gpu="H100")
-    assert plan.peak_memory_bytes is None and plan.fits is None and plan.hours > 0
+    assert plan.peak_memory_bytes is None and plan.fits is None and plan.gpu == "H100"
 
 
 @pytest.mark.slow

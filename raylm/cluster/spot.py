@@ -78,6 +78,16 @@ def watch(endpoint: SplitResult, drain: Callable[[datetime], None]) -> None:
         time.sleep(POLL_SECONDS)
 
 
+def own_node_ids(head_address: str) -> list[str]:
+    """Return the ids of the cluster's worker nodes that run on this machine."""
+    workers = internals.worker_node_addresses(head_address)
+    own_addresses = local_interfaces()
+    node_ids = [node_id for node_id, address in workers.items() if address in own_addresses]
+    if not node_ids:
+        raise UserError(f"This machine has no worker node of the cluster at {head_address}. Start Ray first.")
+    return node_ids
+
+
 def _http_url(text: str) -> SplitResult:
     url = urlsplit(text)
     if url.scheme != "http" or not url.hostname or url.path.strip("/") or url.port == 0:
@@ -94,11 +104,7 @@ def main(words: Sequence[str] | None = None) -> None:
 
     # Looking the nodes up now shows a wrong address or token long before there is a notice.
     try:
-        workers = internals.worker_node_addresses(arguments.address)
-        own_addresses = local_interfaces()
-        node_ids = [node_id for node_id, address in workers.items() if address in own_addresses]
-        if not node_ids:
-            raise UserError(f"This machine has no worker node of the cluster at {arguments.address}. Start Ray first.")
+        node_ids = own_node_ids(arguments.address)
     except RaylmError as error:
         logger.error("%s", error)
         sys.exit(error.exit_status)

@@ -1,6 +1,8 @@
 """Finding the checkpoint to resume from, and verifying it on its way to each node."""
 
+import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +13,6 @@ import filelock
 
 from raylm.artifacts.checkpoints import MANIFEST, UNSEALED, Checkpoint, describe_fault
 from raylm.artifacts.job import Job
-from raylm.data import node_cache
 from raylm.errors import UserError
 from raylm.storage import Place, digest, not_visible
 from raylm.training.distributed import ProcessGroup
@@ -38,7 +39,7 @@ def checkpoint_to_resume(job: Job, process_group: ProcessGroup, logger: RunLogge
         raise not_visible(job.origin.place)
 
     # A killed attempt leaves its copy behind, so all attempts of a run share one folder, which each of them removes.
-    scratch = node_cache.root() / "checkpoints" / digest(job.run.path)
+    scratch = Path(tempfile.gettempdir(), f"raylm-checkpoint-{digest([os.getuid(), job.run.path])}")
     attempt = scratch / process_group.broadcast_object(uuid.uuid4().hex)
     yield _find(job, attempt, process_group, logger)
     process_group.barrier()
