@@ -61,6 +61,23 @@ def test_a_users_family_generates_from_its_model_folder_alone(expected):
     assert generated[len(ids) :] == model.logits(generated[:-1])[len(ids) - 1 :].argmax(1).tolist()
 
 
+@pytest.mark.parametrize("family", ["gpt", "srcn"])
+def test_a_checkpoint_of_format_2_opens_and_resumes(cli, family):
+    """Two workers wrote each: gpt's under FSDP, and srcn's under DDP."""
+    shutil.copytree(ROOT / "tests/stored/checkpoint-v2", ".", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/stored/v1/dataset", "dataset")
+    sample = json.loads(Path("expected.json").read_text())[family]
+    logits = raylm.load(f"{family}/checkpoints/step-4").logits(PROMPT)
+    assert logits[-1, :8].tolist() == pytest.approx(sample["logits"], abs=1e-4)
+
+    result = cli(
+        "pretrain", f"{family}/config.yaml", *(f"{key}={value}" for key, value in HERE.items()), f"run.dir={family}"
+    )
+    assert result.status == 0 and "step 4" in result.err, result.err
+    lines = Path(family, "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["train/loss"] for line in lines] == pytest.approx(sample["losses"], abs=1e-4)
+
+
 def test_a_checkpoint_starts_a_branch(expected):
     run = raylm.pretrain("gpt/config.yaml", HERE, "train.resume_from=gpt/checkpoints/step-4", "run.dir=branch")
     assert column(run)[-2:] == pytest.approx(expected["gpt"]["losses"][-2:], abs=1e-4)
