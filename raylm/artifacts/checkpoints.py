@@ -11,8 +11,10 @@ steps since the one before.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from raylm.errors import UserError, check_version
@@ -126,6 +128,16 @@ class Checkpoints:
             if manifest and manifest.get("before_decay"):
                 return checkpoint
         return None
+
+    @contextmanager
+    def writing(self, progress: Progress, identity: dict[str, Any], before_decay: bool) -> Iterator[Path]:
+        """Yield a temporary folder to fill, then publish it as a checkpoint of format 1. It is a released name."""
+        checkpoint = self.of(progress.step)
+        with checkpoint.place.publishing(MANIFEST) as folder:
+            yield folder
+            hashes = {file.name: str(Place.of(file).digest()) for file in folder.iterdir()}
+            draft = Checkpoint(progress.step, Place.of(folder))
+            draft.seal(progress, hashes, version=1, before_decay=before_decay, identity=identity)
 
     def prune(self, newest: int, keep: int) -> None:
         """Delete all but the last `keep` checkpoints up to step `newest`, which must be whole.

@@ -211,7 +211,7 @@ def _rotary_weights(model: GPT) -> Weights:
 def _rotary_config(model: GPT) -> dict[str, Any]:
     settings = model.settings
     is_llama = settings.style == "llama"
-    config = {
+    config: dict[str, Any] = {
         "architectures": ["LlamaForCausalLM" if is_llama else "NanoChatForCausalLM"],
         "model_type": "llama" if is_llama else "nanochat",
         "hidden_size": settings.width,

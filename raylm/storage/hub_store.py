@@ -60,7 +60,7 @@ class HubStore:
         info = self._request(
             where,
             lambda: self.api.repo_info(
-                where.repository, revision=where.revision, repo_type=where.kind, timeout=TIMEOUT_SECONDS, expand=["sha"]
+                where.repository, revision=where.revision, repo_type=where.kind, timeout=TIMEOUT_SECONDS
             ),
         )
         return str(where._replace(revision=info.sha))

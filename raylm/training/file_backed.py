@@ -47,7 +47,7 @@ class FileBackedTensors(TorchDispatchMode):
             file.truncate(tensor.nbytes)
             mapped = mmap.mmap(file.fileno(), tensor.nbytes)
         storage = torch.frombuffer(mapped, dtype=tensor.dtype).untyped_storage()
-        moved = torch.empty(0, dtype=tensor.dtype).set_(storage, 0, tensor.shape)
+        moved = torch.empty(0, dtype=tensor.dtype).set_(storage, 0, tensor.shape, tensor.stride())
         self._maps[moved.data_ptr()] = mapped
         return moved.copy_(tensor) if has_values else moved
 
