@@ -17,7 +17,7 @@ import raylm
 from benchmarks.stand_ins import Proxy
 from raylm.artifacts import metrics_log
 from raylm.errors import StorageError, UserError
-from raylm.storage import Place, lock, outages
+from raylm.storage import Place, lock, object_store, outages
 from raylm.training import loop
 from raylm.training.distributed import ProcessGroup
 from raylm.training.events import Hooks, Notice, Saved, Stepped
@@ -64,7 +64,8 @@ def test_a_listing_has_the_subfolders(folder):
     assert [child.name for child in folder.children()] == ["one-more", "top", "two"]
 
 
-def test_a_large_file_travels_whole_and_can_be_read_anywhere(folder):
+def test_a_large_file_travels_whole_and_can_be_read_anywhere(folder, monkeypatch):
+    monkeypatch.setattr(object_store, "MAX_QUEUED_BYTES", object_store.UPLOAD_BLOCK_BYTES)
     draw = random.Random(0)
     content = draw.randbytes(12_000_000)
     Path("source").write_bytes(content)
@@ -201,6 +202,26 @@ def test_refused_credentials_and_a_missing_bucket_are_not_waited_out(proxy):
     proxy.refusal = lambda method, path: 403
     with pytest.raises(UserError, match="refused this machine's credentials"):
         file.read()
+
+
+def test_a_refused_read_is_not_taken_for_damage(workshop, proxy):
+    run = workshop.train(changes={"run.dir": proxy.store("refused/run")}, stop_at=4)
+    proxy.refusal = lambda method, path: 403 if path.endswith("manifest.json") and method != "DELETE" else None
+    with pytest.raises(UserError, match="refused"):
+        run.checkpoints.prune(newest=4, keep=1)
+    proxy.refusal = lambda method, path: None
+    assert run.checkpoints.of(4).fault() is None
+
+
+def test_sharded_workers_start_from_and_test_a_remote_model(workshop, s3):
+    changes = {"train.precision": "fp64", "data.test_fraction": 0.1, "train.steps": 4}
+    source = workshop.train(changes=changes | {"run.dir": s3("remote/source"), "train.parallel": "fsdp"}, workers=2)
+    expected = workshop.train(changes=changes)
+    assert source.report["test"] == pytest.approx(expected.report["test"])
+
+    origin = str(source.checkpoints.of(4).place)
+    tuned = workshop.train(changes=changes | {"train.init_from": origin, "train.parallel": "fsdp"}, workers=3)
+    assert_same_weights(tuned.final, workshop.train(changes=changes | {"train.init_from": expected.final}).final, 1e-8)
 
 
 def test_a_lost_upload_of_the_metrics_never_ends_a_run(workshop, s3, monkeypatch):

@@ -10,6 +10,7 @@ steps since the one before.
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raylm.errors import UserError, check_version
+from raylm.errors import check_version
 from raylm.storage import Place, digest
 
 FORMAT = "raylm checkpoint"
@@ -55,9 +56,9 @@ class Checkpoint:
     def manifest(self) -> dict[str, Any] | None:
         """The manifest, or None if it is missing or damaged. The other files are not read."""
         try:
-            manifest = (self.place / MANIFEST).read_json()
-        except (FileNotFoundError, UserError):
-            return None
+            manifest = json.loads((self.place / MANIFEST).read())
+        except (FileNotFoundError, ValueError):
+            return None  # A read that is refused must raise instead, or pruning would delete a whole checkpoint.
         if not isinstance(manifest, dict) or not isinstance(manifest.get("version"), int):
             return None
         check_version("checkpoint", self.place, manifest["version"], VERSION)

@@ -83,6 +83,5 @@ class MetricsLog:
             self._lease_lost = error
 
     def _rewrite(self) -> None:
-        with self._uploading:
-            self.fence.check()
+        with self._uploading, self.fence.guarding():
             self.file.write(b"".join(self._lines[:]))

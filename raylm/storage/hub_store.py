@@ -118,6 +118,9 @@ class HubStore:
 
     def _request(self, where: HubPath, call: Callable[[], T]) -> T:
         def classified() -> T:
+            session = get_session()
+            if session.timeout.read is None:  # Without a limit, a stalled connection would never count as an outage.
+                session.timeout = TIMEOUT_SECONDS
             try:
                 return call()
             except errors.HfHubHTTPError as error:

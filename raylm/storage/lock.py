@@ -22,7 +22,7 @@ import filelock
 import psutil
 
 from raylm.errors import RaylmError, StorageError, UserError
-from raylm.storage import outages
+from raylm.storage import outages, remote
 from raylm.storage.place import Place, to_json
 from raylm.terminal import say
 
@@ -42,8 +42,7 @@ class LeaseLost(RaylmError):
 
     def __init__(self, folder: Place) -> None:
         super().__init__(
-            f"Another process took over {folder} while this one could not renew its lease. This one has stopped, "
-            "and has overwritten nothing."
+            f"Another process took over {folder} while this one could not renew its lease. This one has stopped."
         )
 
 
@@ -58,6 +57,15 @@ class Fence:
         """Raise `LeaseLost` unless the lock is still held."""
         if self.token is not None and (_read_lease(self.folder / LOCK) or {}).get("token") != self.token:
             raise LeaseLost(self.folder)
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        """A block in which this thread checks the fence before every attempt to change an object store."""
+        token = remote.before_change.set(self.check)
+        try:
+            yield
+        finally:
+            remote.before_change.reset(token)
 
 
 class Busy(UserError):

@@ -11,11 +11,12 @@ from pyarrow import fs
 
 from raylm.errors import UserError
 from raylm.storage.outages import Outage, patiently
-from raylm.storage.remote import RemoteFile
+from raylm.storage.remote import RemoteFile, before_change
 
 T = TypeVar("T")
 
 UPLOAD_BLOCK_BYTES = 8 << 20
+MAX_QUEUED_BYTES = 16 * UPLOAD_BLOCK_BYTES
 
 # The URI options that raylm adds unless the user has given them.
 DEFAULT_OPTIONS = {
@@ -110,21 +111,29 @@ class ObjectStore:
         """Return the SHA-256 of what was sent. After an outage, the source is opened again and sent from its start."""
 
         def send() -> str:
+            before_change.get()()
             sha256 = hashlib.sha256()
             with open_source() as source, self.filesystem.open_output_stream(self._key(path), compression=None) as sink:
                 while block := source.read(UPLOAD_BLOCK_BYTES):
                     sha256.update(block)
                     sink.write(block)
+                    if not self.is_gcs and sink.tell() % MAX_QUEUED_BYTES == 0:
+                        sink.flush()  # pyarrow sends parts to S3 in the background, and would queue them without limit.
             return sha256.hexdigest()
 
         return self._request(send)
 
     def remove(self, path: str) -> None:
         file_type = self.info(path).type
-        if file_type == fs.FileType.Directory:
-            self._request(lambda: self.filesystem.delete_dir(self._key(path)))
-        elif file_type == fs.FileType.File:
-            self._request(lambda: self.filesystem.delete_file(self._key(path)))
+        if file_type == fs.FileType.NotFound:
+            return
+        delete = self.filesystem.delete_dir if file_type == fs.FileType.Directory else self.filesystem.delete_file
+
+        def send() -> None:
+            before_change.get()()
+            delete(self._key(path))
+
+        self._request(send)
 
 
 def _classify(error: OSError) -> OSError:

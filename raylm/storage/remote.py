@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 
 if TYPE_CHECKING:
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
 # Each request has a latency, so reading ahead doubles for as long as a file is read from front to back.
 MIN_READ_AHEAD = 1 << 20
 MAX_READ_AHEAD = 16 << 20
+
+# A store calls this before each attempt to write or delete. A lease's holder makes it raise once the lease is lost.
+before_change: ContextVar[Callable[[], None]] = ContextVar("before_change", default=lambda: None)
 
 ReadRange = Callable[[int, int], bytes]  # From an offset and a length to the bytes there.
 

@@ -28,7 +28,7 @@ from raylm.training.events import Saved
 from raylm.training.logger import RunLogger
 from raylm.training.parts import METADATA, write_parts
 from raylm.training.publishing import publish_model
-from raylm.training.resuming import Verified
+from raylm.training.resuming import Verified, on_this_node
 from raylm.training.step import Counters, TrainStep
 from raylm.training.weights import load_into, small_files
 
@@ -79,7 +79,8 @@ class Checkpointer:
             snapshot.restore(train_step, found.folder, found.manifest)
             train_step.counters = Counters(**progress.counters)
         elif self.job.origin:
-            load_into(train_step.model, self.job.origin.place)
+            with on_this_node(self.job.origin.place, self.job, self.process_group) as origin:
+                load_into(train_step.model, origin)
             train_step.state = train_step.model.initial_state(self.job.config.train.batch_size)
 
         is_own = found is not None and not found.is_branch
@@ -142,7 +143,7 @@ class Checkpointer:
             snapshot.VALUES_KEY: optimizer_values,
         }
         save = _Save(self.run.checkpoints.of(progress.step), tensors, progress, provenance, manifest)
-        self._unfinished = (save, self._writer.submit(self._write, save))
+        self._unfinished = (save, self._writer.submit(self._write_fenced, save))
         if not self.saves_in_background:
             self.finish_save()
 
@@ -163,11 +164,14 @@ class Checkpointer:
         self.logger.emit(Saved(save.checkpoint.step))
         self.on_saved(save.checkpoint.place, save.manifest["metrics"])
 
+    def _write_fenced(self, save: _Save) -> None:
+        with self.fence.guarding():
+            self._write(save)
+
     def _write(self, save: _Save) -> None:
         """This runs in the writer's thread. No rank writes before rank 0 has joined it in `write_parts`."""
         is_rank_zero = self.process_group.is_rank_zero
         if is_rank_zero:
-            self.fence.check()
             save.checkpoint.remove()  # An earlier attempt may have left a damaged checkpoint of this step.
         try:
             hashes = write_parts(save.tensors, save.checkpoint.place, self._writers_group)
@@ -197,7 +201,6 @@ class Checkpointer:
             self.logger.flush()
         except StorageError as error:
             self._log_error = error
-        self.fence.check()
         save.checkpoint.seal(save.progress, hashes, **save.manifest)
 
     def publish_final(self, progress: Progress) -> None:
@@ -209,5 +212,5 @@ class Checkpointer:
         self.process_group.wait_for_rank_zero()
 
     def _publish(self, step: int, target: str) -> None:
-        self.fence.check()
-        publish_model(self.run.checkpoints.of(step).place, Place.of(target))
+        with self.fence.guarding():
+            publish_model(self.run.checkpoints.of(step).place, Place.of(target))

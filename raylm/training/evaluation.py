@@ -28,7 +28,8 @@ def inference(model: Family, precision: str) -> Iterator[None]:
     was_training = model.training
     model.eval()
     try:
-        with torch.no_grad(), hardware.autocast(model.device, precision):
+        # Autocast's cache would hold a half-precision copy of the whole model, even of one that is sharded.
+        with torch.no_grad(), hardware.autocast(model.device, precision, cache_weights=False):
             yield
     finally:
         model.train(was_training)

@@ -8,6 +8,7 @@ result is the same as DDP's but for rounding.
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 import psutil
@@ -21,7 +22,7 @@ from raylm.errors import UserError
 from raylm.models.blueprint import Blueprint
 from raylm.models.family import Batch, Family, Outcome, State
 from raylm.ops.dispatch import is_simulating
-from raylm.settings.config import Config
+from raylm.settings.config import Config, seconds_in
 from raylm.training import sharding_plan
 from raylm.training.distributed import ProcessGroup
 from raylm.training.file_backed import FileBackedTensors
@@ -43,7 +44,11 @@ class FullySharded(Parallel):
         with FileBackedTensors():
             model = blueprint.build(config.train.seed, for_loading=for_loading or not process_group.is_rank_zero)
         sharding_plan.check_shardable(model)
-        return cls(model, config, process_group, make_mesh(model.parameter_count(), process_group))
+        mesh = make_mesh(model.parameter_count(), process_group)
+        for group in mesh.get_all_groups():
+            # A mesh takes no timeout, and its groups would give up after NCCL's default of ten minutes.
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds_in(config.cluster.timeout)), group)
+        return cls(model, config, process_group, mesh)
 
     def _place(self) -> None:
         """Give every rank rank 0's weights and shard them, one block at a time."""

@@ -24,7 +24,7 @@ from raylm.training.logger import RunLogger
 from raylm.training.metrics import TrainingMetrics
 from raylm.training.parallelize import parallelize
 from raylm.training.prefetch import load_batches
-from raylm.training.resuming import checkpoint_to_resume
+from raylm.training.resuming import checkpoint_to_resume, on_this_node
 from raylm.training.step import StepResult, TrainStep, Update
 from raylm.training.weights import load_into
 
@@ -245,12 +245,13 @@ class TrainingLoop:
         report["val"] = self._evaluate("validation") or None
         report["test"] = None
         if self.loader.held_out("test"):
-            load_into(self.model, Place.of(self.job.run.best))
+            with on_this_node(Place.of(self.job.run.best), self.job, self.process_group) as best:
+                load_into(self.model, best)
             report["test"] = self._evaluate("test")
         report["wall_seconds"] = wall_time.totals(self.progress)
         if self.process_group.is_rank_zero:
-            self.checkpointer.fence.check()
-            self.job.run.report_file.write_json(report)
+            with self.checkpointer.fence.guarding():
+                self.job.run.report_file.write_json(report)
 
 
 def _with_val_prefix(scores: dict[str, float]) -> dict[str, Any]:

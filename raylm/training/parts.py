@@ -4,11 +4,15 @@ Torch does the work. This module lets it write to any `Place`, hashes each file 
 pickle in `.metadata` may load.
 """
 
+import os
 import pickle
+import tempfile
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +24,8 @@ from raylm.errors import UserError
 from raylm.storage import Place
 
 METADATA = ".metadata"
+FETCH_THREADS = 16
+FETCH_BYTES = 16 << 20
 
 _METADATA_MODULE = "torch.distributed.checkpoint.metadata"
 _OTHER_ALLOWED_NAMES = {
@@ -141,6 +147,28 @@ class Parts(dcp.FileSystemReader):
         return self.read_into(targets, prefix)
 
     @contextmanager
+    def fetched(self, prefix: str) -> Iterator["Parts"]:
+        """Yield a local copy that holds only the tensors with this prefix. Torch would fetch them one by one."""
+        if self.folder.is_local:
+            yield self
+            return
+        chunks = [chunk for index, chunk in self._metadata.storage_data.items() if index.fqn.startswith(prefix)]
+        with tempfile.TemporaryDirectory(prefix="raylm-") as folder, self._explaining_damage():
+            (self.folder / METADATA).copy_to(Place.of(folder) / METADATA)
+
+            def fetch(name: str, offset: int, length: int) -> None:
+                content = (self.folder / name).read_range(offset, length)
+                # The rest of the file stays a hole, which takes no room.
+                with open(os.open(Path(folder, Path(name).name), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                    file.seek(offset)
+                    file.write(content)
+
+            with ThreadPoolExecutor(FETCH_THREADS) as pool:
+                for future in [pool.submit(fetch, *span) for span in _spans_of(chunks)]:
+                    future.result()
+            yield Parts(Place.of(folder))
+
+    @contextmanager
     def _explaining_damage(self) -> Iterator[None]:
         try:
             yield
@@ -149,3 +177,16 @@ class Parts(dcp.FileSystemReader):
                 raise
             reason = " ".join(str(error).split())[:200]
             raise UserError(f"{self.folder} is damaged ({reason}). Use another checkpoint, or best/.") from None
+
+
+def _spans_of(chunks: list[Any]) -> Iterator[tuple[str, int, int]]:
+    """Yield a file name, an offset and a length for each request. Neighbouring chunks share one."""
+    runs: list[list[Any]] = []
+    for chunk in sorted(chunks, key=lambda chunk: (chunk.relative_path, chunk.offset)):
+        if runs and runs[-1][0] == chunk.relative_path and runs[-1][2] == chunk.offset:
+            runs[-1][2] += chunk.length
+        else:
+            runs.append([chunk.relative_path, chunk.offset, chunk.offset + chunk.length])
+    for name, start, stop in runs:
+        for offset in range(start, stop, FETCH_BYTES):
+            yield name, offset, min(FETCH_BYTES, stop - offset)

@@ -25,7 +25,11 @@ def publish_model(checkpoint: Place, target: Place) -> None:
     parts = parts_in(checkpoint)
     with target.publishing(CONFIG) as draft:
         weights = Place.of(draft / WEIGHTS)
-        weights_hash = _join_parts(parts, weights) if parts else (checkpoint / WEIGHTS).copy_to(weights)
+        if parts:
+            with parts.fetched(MODEL_PREFIX) as local_parts:
+                weights_hash = _join_parts(local_parts, weights)
+        else:
+            weights_hash = (checkpoint / WEIGHTS).copy_to(weights)
         provenance = (checkpoint / PROVENANCE).read_json() | {"weights_hash": weights_hash}
         (draft / PROVENANCE).write_bytes(to_json(provenance))
         for name in (CONFIG, TOKENIZER_FILE):

@@ -1,9 +1,8 @@
-"""Finding the checkpoint to resume from, and verifying it on its way to each node."""
+"""Finding the checkpoint to resume from, and bringing it, or any other remote model, to each node once."""
 
 import os
 import shutil
 import tempfile
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,12 +37,32 @@ def checkpoint_to_resume(job: Job, process_group: ProcessGroup, logger: RunLogge
     if job.origin and not job.origin.place.exists():
         raise not_visible(job.origin.place)
 
-    # A killed attempt leaves its copy behind, so all attempts of a run share one folder, which each of them removes.
-    scratch = Path(tempfile.gettempdir(), f"raylm-checkpoint-{digest([os.getuid(), job.run.path])}")
-    attempt = scratch / process_group.broadcast_object(uuid.uuid4().hex)
-    yield _find(job, attempt, process_group, logger)
+    with _scratch_folder(job, process_group) as scratch:
+        yield _find(job, scratch, process_group, logger)
+
+
+@contextmanager
+def on_this_node(model: Place, job: Job, process_group: ProcessGroup) -> Iterator[Place]:
+    """Yield a local folder with the files of a model folder. All ranks must enter this."""
+    if model.is_local:
+        yield model
+        return
+    with _scratch_folder(job, process_group) as scratch:
+        for info in model.listing():
+            if info.is_file:
+                _download(model / info.base_name, scratch / info.base_name, expected_hash=None)
+        yield Place.of(scratch)
+
+
+@contextmanager
+def _scratch_folder(job: Job, process_group: ProcessGroup) -> Iterator[Path]:
+    """Yield a temporary folder that the ranks of a node share, and remove it when all ranks have left the block."""
+    of_run = Path(tempfile.gettempdir(), f"raylm-download-{digest([os.getuid(), job.run.path])}")
+    shutil.rmtree(of_run, ignore_errors=True)  # An attempt that failed or was killed has left its files.
     process_group.barrier()
-    shutil.rmtree(scratch, ignore_errors=True)
+    yield of_run
+    process_group.barrier()
+    shutil.rmtree(of_run, ignore_errors=True)
 
 
 def _find(job: Job, scratch: Path, process_group: ProcessGroup, logger: RunLogger) -> Verified | None:
@@ -87,13 +106,14 @@ def _verify(checkpoint: Checkpoint, copy: Path, process_group: ProcessGroup, *, 
     return Verified(place if place.is_local else Place.of(copy), manifest, is_branch)
 
 
-def _download(file: Place, copy: Path, expected_hash: str) -> str | None:
+def _download(file: Place, copy: Path, expected_hash: str | None) -> str | None:
     """Fetch a file unless another rank of this node has. That rank reports a fault, so this one need not."""
     Place.of(copy.parent).make_folder()
     with filelock.FileLock(f"{copy}.lock"):
         if copy.exists():
             return None
         try:
-            return describe_fault(file.name, file.copy_to(Place.of(copy)), expected_hash)
+            actual_hash = file.copy_to(Place.of(copy))
         except FileNotFoundError:
-            return describe_fault(file.name, None, expected_hash)
+            actual_hash = None
+        return describe_fault(file.name, actual_hash, expected_hash) if expected_hash else None

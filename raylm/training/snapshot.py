@@ -38,7 +38,7 @@ def take(train_step: TrainStep) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tensors |= {CARRIED_PREFIX + name: tensor for name, tensor in train_step.state.items()}
 
     group = train_step.process_group
-    own_names = _own_names(tensors, group.rank, group.world_size)
+    own_names = sorted(_own_names(tensors, group.rank, group.world_size))  # The weights then lie together in the file.
     return {name: tensors[name].detach().to("cpu", copy=True) for name in own_names}, values
 
 

@@ -144,7 +144,10 @@ def _misfit_error(origin: object, problem: str) -> UserError:
 def read_weights(folder: Place) -> dict[str, Tensor]:
     """Return all weights of a model folder or a checkpoint."""
     parts = parts_in(folder)
-    return parts.read(parts.placeholders(MODEL_PREFIX), MODEL_PREFIX) if parts else read_tensors(folder / WEIGHTS)
+    if parts is None:
+        return read_tensors(folder / WEIGHTS)
+    with parts.fetched(MODEL_PREFIX) as local_parts:
+        return local_parts.read(local_parts.placeholders(MODEL_PREFIX), MODEL_PREFIX)
 
 
 def load_model(folder: ModelFolder) -> Family:
