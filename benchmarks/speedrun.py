@@ -33,14 +33,17 @@ def run(bench: Bench) -> None:
     time_steps()
     speeches = f"data.path={bench.corpus('sotu/sotu.jsonl.gz')}"
     stories = f"data.path={bench.corpus('tinystories/stories.jsonl.gz')}"
+    poems = f"data.path={bench.corpus('chinese/song_ci.jsonl.gz')}"
     variants = {
         "State of the Union, modern": ([speeches, *MODERN], bench.repeats),
         "State of the Union, gpt-speedrun": ([speeches], bench.repeats),
+        "Song poems, modern": ([poems, *MODERN], 1),
+        "Song poems, gpt-speedrun": ([poems], 1),
         "TinyStories, modern": ([stories, *MODERN], 1),
         "TinyStories, gpt-speedrun": ([stories], 1),
     }
     variants |= {f"State of the Union, without {part}": ([speeches, setting], 1) for part, setting in WITHOUT.items()}
-    for corpus in (speeches, stories):
+    for corpus in (speeches, poems, stories):
         fill_cache(*SETTINGS, corpus)
 
     with ThreadPoolExecutor(2) as pool:

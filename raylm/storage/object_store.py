@@ -94,18 +94,26 @@ class ObjectStore:
         return RemoteFile(file.size(), read_range)
 
     def _open_on_gcs(self, path: str) -> RemoteFile:
-        """An open file holds a download of the whole object there, which breaks if it idles. So each read opens one."""
+        """An open file is one download there, and each `read_at` would start two more. So this reads on if it can."""
         info = self.info(path)
         if not info.is_file:
             raise FileNotFoundError(path)
+        files: list[pa.NativeFile] = []  # The open file, if there is one.
 
         def read_once(offset: int, length: int) -> bytes:
-            with self.filesystem.open_input_file(self._key(path)) as file:
-                if offset:
-                    file.seek(offset)
-                return file.read(length)
+            file = files.pop() if files else self.filesystem.open_input_file(self._key(path))
+            if file.tell() != offset:
+                file.seek(offset)
+            content = file.read(length)
+            if len(content) < length and offset + len(content) < file.size():
+                raise OSError("the download broke off")
+            files.append(file)  # After an error it stays out, so that the next attempt opens another.
+            return content
 
-        return RemoteFile(info.size, lambda offset, length: self._request(lambda: read_once(offset, length)))
+        def read_range(offset: int, length: int) -> bytes:
+            return self._request(lambda: read_once(offset, length))
+
+        return RemoteFile(info.size, read_range, on_close=files.clear)
 
     def upload(self, path: str, open_source: Callable[[], BinaryIO]) -> str:
         """Return the SHA-256 of what was sent. After an outage, the source is opened again and sent from its start."""

@@ -203,8 +203,8 @@ class Place:
                 with self.open() as local_file:
                     local_file.seek(offset, os.SEEK_END if offset < 0 else os.SEEK_SET)
                     return local_file.read(length)
-            file = self._store.open(self.path)
-            return file.read_range(max(0, file.size + offset) if offset < 0 else offset, length)
+            with self._store.open(self.path) as file:
+                return file.read_range(max(0, file.size + offset) if offset < 0 else offset, length)
 
     def read(self) -> bytes:
         with self._trying_to("read"), self.open() as file:

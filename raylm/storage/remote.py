@@ -35,13 +35,18 @@ class RemoteStore(Protocol):
 class RemoteFile(io.RawIOBase):
     """A read-only file that turns many small reads into a few requests."""
 
-    def __init__(self, size: int, read_range: ReadRange) -> None:
+    def __init__(self, size: int, read_range: ReadRange, on_close: Callable[[], None] = lambda: None) -> None:
         self.size = size
         self.read_range = read_range
+        self._on_close = on_close
         self._position = 0
         self._buffer = memoryview(b"")
         self._buffer_start = 0
         self._read_ahead = 0
+
+    def close(self) -> None:
+        self._on_close()
+        super().close()
 
     def readable(self) -> bool:
         return True
