@@ -26,6 +26,12 @@ DUMMY_ENVIRONMENT = {
     "GCE_METADATA_ROOT": f"{LOOPBACK}:9",
     "GCE_METADATA_HOST": f"{LOOPBACK}:9",
 }
+# The emulator serves one request at a time, but pyarrow begins a second download before it drops the first, to seek.
+_THREADED_GCS = """
+import http.server, runpy
+http.server.HTTPServer = http.server.ThreadingHTTPServer
+runpy.run_module("gcp_storage_emulator", run_name="__main__")
+"""
 
 
 class Store(NamedTuple):
@@ -60,7 +66,7 @@ def _server(arguments: list[str], first_request: urllib.request.Request) -> Iter
                     opener.open(first_request)
                     break
                 if time.monotonic() > deadline or server.poll() is not None:
-                    raise RuntimeError(f"{arguments[1]} did not start.")
+                    raise RuntimeError(f"No server answered at {first_request.full_url}.")
                 time.sleep(0.05)
             yield
         finally:
@@ -83,7 +89,7 @@ def gcs_server() -> Iterator[Store]:
         data=json.dumps({"name": BUCKET}).encode(),
         headers={"Content-Type": "application/json"},
     )
-    with _server(["-m", "gcp_storage_emulator", "start", "-H", LOOPBACK, "--port", str(port), "-M"], make_bucket):
+    with _server(["-c", _THREADED_GCS, "start", "-H", LOOPBACK, "--port", str(port), "-M"], make_bucket):
         yield Store("gs", port)
 
 

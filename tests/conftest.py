@@ -92,9 +92,8 @@ def s3():
 
 @pytest.fixture(scope="session")
 def gcs():
-    """The emulator serves one request at a time, and pyarrow starts a second before it drops the first, to seek."""
-    with stand_ins.gcs_server() as uri, stand_ins.Proxy(uri) as buffering:
-        yield buffering.store
+    with stand_ins.gcs_server() as uri:
+        yield uri
 
 
 @pytest.fixture

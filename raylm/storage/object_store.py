@@ -16,6 +16,7 @@ from raylm.storage.remote import RemoteFile, before_change
 T = TypeVar("T")
 
 UPLOAD_BLOCK_BYTES = 8 << 20
+MAX_SKIPPED_BYTES = 1 << 20  # Reading past this much takes less time than a new request.
 MAX_QUEUED_BYTES = 16 * UPLOAD_BLOCK_BYTES
 
 # The URI options that raylm adds unless the user has given them.
@@ -94,26 +95,15 @@ class ObjectStore:
         return RemoteFile(file.size(), read_range)
 
     def _open_on_gcs(self, path: str) -> RemoteFile:
-        """An open file is one download there, and each `read_at` would start two more. So this reads on if it can."""
         info = self.info(path)
         if not info.is_file:
             raise FileNotFoundError(path)
-        files: list[pa.NativeFile] = []  # The open file, if there is one.
-
-        def read_once(offset: int, length: int) -> bytes:
-            file = files.pop() if files else self.filesystem.open_input_file(self._key(path))
-            if file.tell() != offset:
-                file.seek(offset)
-            content = file.read(length)
-            if len(content) < length and offset + len(content) < file.size():
-                raise OSError("the download broke off")
-            files.append(file)  # After an error it stays out, so that the next attempt opens another.
-            return content
+        download = _GcsDownload(self.filesystem, self._key(path))
 
         def read_range(offset: int, length: int) -> bytes:
-            return self._request(lambda: read_once(offset, length))
+            return self._request(lambda: download.read(offset, length))
 
-        return RemoteFile(info.size, read_range, on_close=files.clear)
+        return RemoteFile(info.size, read_range, on_close=download.close)
 
     def upload(self, path: str, open_source: Callable[[], BinaryIO]) -> str:
         """Return the SHA-256 of what was sent. After an outage, the source is opened again and sent from its start."""
@@ -142,6 +132,43 @@ class ObjectStore:
             delete(self._key(path))
 
         self._request(send)
+
+
+class _GcsDownload:
+    """Reads an object on GCS as one download for as long as the reads follow each other.
+
+    pyarrow's seekable file starts two downloads for each `read_at` there, and holds the GIL during the first.
+    """
+
+    def __init__(self, filesystem: fs.FileSystem, key: str) -> None:
+        self.filesystem = filesystem
+        self.key = key
+        self.stream: pa.NativeFile | None = None
+        self.position = 0
+
+    def read(self, offset: int, length: int) -> bytes:
+        stream = self.stream
+        self.stream = None  # After an error, the next attempt starts a new download.
+        if stream is None or not 0 <= offset - self.position <= MAX_SKIPPED_BYTES:
+            stream = self._start_near(offset)
+        stream.read(offset - self.position)
+        content = stream.read(length)
+        if len(content) < length and self.filesystem.get_file_info(self.key).size >= offset + length:
+            raise OSError("the download broke off")
+        self.stream = stream
+        self.position = offset + len(content)
+        return content
+
+    def _start_near(self, offset: int) -> pa.NativeFile:
+        if offset <= MAX_SKIPPED_BYTES:
+            self.position = 0
+            return self.filesystem.open_input_stream(self.key, compression=None)
+        file = self.filesystem.open_input_file(self.key)
+        self.position = file.seek(offset)
+        return file
+
+    def close(self) -> None:
+        self.stream = None
 
 
 def _classify(error: OSError) -> OSError:
