@@ -33,7 +33,7 @@ def main(
     names: Annotated[list[str] | None, typer.Argument(help=f"Some of {', '.join(NAMES)}. By default all.")] = None,
     corpora: Annotated[Path, typer.Option(help="The folder of corpora; see docs/performance.md.")] = Path("corpora"),
     repeats: Annotated[int, typer.Option(min=1, help="Rounds, in each of which every variant runs once.")] = 3,
-    device: Annotated[str, typer.Option(help="cpu, or cuda for time_to_loss and throughput.")] = "cpu",
+    device: Annotated[str, typer.Option(help="cpu, or cuda for peer, throughput and time_to_loss.")] = "cpu",
 ) -> None:
     """Measure raylm beside its baselines. Each figure is the median over the rounds, followed by the range."""
     names = names or NAMES

@@ -6,8 +6,7 @@ plain twins of its fast paths, and that of `srcn` is the method of the original 
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -28,6 +27,7 @@ from raylm.settings.config import Config
 from raylm.training import hardware
 from raylm.training.distributed import ProcessGroup
 from raylm.training.parallelize import Parallel
+from raylm.training.speed import measure_speed
 from raylm.training.step import TrainStep
 from raylm.vocabulary import Vocabulary
 
@@ -50,8 +50,7 @@ SRCN_SIZES = [
 ]
 
 CPU_RECIPES = ["gpt-tiny", "moe-tiny", "denoiser-tiny", "rwkv7-tiny", "srcn-tiny"]
-GPU_RECIPES = ["gpt-124m", "moe-full", "denoiser-full", "rwkv7-full", "srcn-full"]
-MFU_WARMUP_STEPS = 2
+GPU_RECIPES = ["gpt-124m", "gpt-1b", "moe-128m-h100", "denoiser-full", "rwkv7-full", "srcn-full"]
 
 # The learning rates are small, so that the weights hardly change from one round to the next.
 LR_SCALE = 0.01
@@ -164,7 +163,7 @@ def _compare_rwkv7_model(bench: Bench) -> None:
     batch = _random_batch(VOCAB_SIZE, BATCH_SIZE, SEQ_LEN, bench.device)
 
     def with_plain_twins() -> None:
-        with _without_fast_paths("wkv", "head_loss", "squared_relu"):
+        with dispatch.twins_only():
             _forward_and_backward(model, batch)
 
     variants: dict[str, Work] = {
@@ -172,18 +171,6 @@ def _compare_rwkv7_model(bench: Bench) -> None:
         "raylm": partial(_forward_and_backward, model, batch),
     }
     _compare(bench, "rwkv7 whole model", variants, tokens=BATCH_SIZE * SEQ_LEN)
-
-
-@contextmanager
-def _without_fast_paths(*names: str) -> Iterator[None]:
-    """Within the block, these fast paths are used on no device, so their ops run the plain twins."""
-    originals = {name: dispatch.FAST_PATHS[name] for name in names}
-    for name, fast_path in originals.items():
-        dispatch.FAST_PATHS[name] = fast_path._replace(devices=())
-    try:
-        yield
-    finally:
-        dispatch.FAST_PATHS.update(originals)
 
 
 def _compare_srcn(bench: Bench, sizes: dict[str, int]) -> None:
@@ -203,26 +190,20 @@ def _compare_srcn(bench: Bench, sizes: dict[str, int]) -> None:
 
 
 def _show_mfu(bench: Bench, recipe_name: str) -> None:
-    """Time whole steps of one micro-batch of random token ids, and print the MFU."""
+    """Time the recipe's whole steps on random token ids, with its fast paths and with their twins."""
     config = recipe.load(recipe_name)
-    batch_size = config.train.micro_batch_size or config.train.batch_size
-    config = recipe.load(config, {"train.batch_size": batch_size})
     vocab_size = config.data.vocab_size or CHAR_VOCAB_SIZE
-    model = _build_model(config, vocab_size, config.data.seq_len)
-    train_step = TrainStep(Parallel(model, config, ProcessGroup(hardware.local_device(bench.device))))
-
-    # This is the longest sequence that every family takes, because the denoiser adds a start token of its own.
-    length = config.data.seq_len - 1
-    sequences = list(np.random.default_rng(0).integers(vocab_size, size=(batch_size, length)))
-    step = partial(_take_step, train_step, sequences)
-    for _ in range(MFU_WARMUP_STEPS):
-        _seconds(step)
-    step_seconds = [_seconds(step) for _ in range(bench.repeats)]
-
-    targets = batch_size * (length - 1)
-    step_flops = model.flops_per_token() * targets
-    peak_flops = hardware.peak_flops(train_step.device, train_step.precision)
-    show(f"{recipe_name}: MFU", [step_flops / seconds / peak_flops for seconds in step_seconds], ".0%")
+    blueprint = Blueprint(config.model, Vocabulary(size=vocab_size, end_id=vocab_size - 1), config.data.seq_len)
+    device = hardware.local_device(bench.device)
+    with hardware.torch_settings(device, threads=None):
+        fast = measure_speed(config, blueprint, ProcessGroup(device))
+        try:
+            with dispatch.twins_only():
+                plain = measure_speed(config, blueprint, ProcessGroup(device))
+            comparison = f"{fast.tokens_per_s / plain.tokens_per_s:.1f} times as fast as with the twins"
+        except torch.OutOfMemoryError:
+            comparison = "the twins do not fit the device"
+    print(f"{recipe_name}: {fast.mfu:.0%} MFU, {comparison}", flush=True)
 
 
 def _config(**sections: Mapping[str, Any]) -> Config:

@@ -54,6 +54,7 @@ def test_the_planned_peak_is_within_a_fifth_of_what_the_allocator_sees(workshop,
 WIDE = ["gpt-124m", "model.layers=1", "model.width=3072", "data.seq_len=8192"]
 
 
+@pytest.mark.slow
 def test_plan_says_whether_a_run_fits_and_which_micro_batch_would(cli):
     def plan(*words):
         return json.loads(cli("plan", *WIDE, *words, "--gpu", "l4", "--json").out)

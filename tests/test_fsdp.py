@@ -19,6 +19,8 @@ from raylm.training import checkpointer, sharding_plan
 from raylm.training.file_backed import FileBackedTensors
 from tests.support import FAMILIES, ROOT, assert_same_weights, column, random_model, weights, work
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("fsdp")]  # These tests share their reference runs.
+
 FSDP = {"train.parallel": "fsdp"}
 SHARDABLE = [family for family in FAMILIES if family != "srcn"]
 # Each run has seven sequences in a batch, rotates moe's experts, evaluates, samples and scores a test split.
@@ -144,7 +146,6 @@ def test_what_cannot_be_sharded_is_refused_at_the_start(cli, words, reason):
     assert not Path("cache").exists()
 
 
-@pytest.mark.slow
 def test_a_compiled_and_sharded_run_in_bf16_stays_near_the_plain_one(workshop):
     changes = {"model.dropout": 0, "model.layers": 1, "train.batch_size": 8, "train.steps": 4}
     run = workshop.train(changes=changes | FSDP | {"train.compile": True, "train.precision": "bf16"}, workers=2)
@@ -199,7 +200,6 @@ def work_until_killed(job, rank, rendezvous, victim, fatal_file):
     work(job, rank, 2, rendezvous)
 
 
-@pytest.mark.slow
 def test_kills_in_the_middle_of_a_background_save_lose_nothing_that_was_sealed(workshop):
     changes = EVERYTHING | FSDP | {"train.checkpoint_every": 2, "optim.name": "adamw", "run.dir": "run"}
     context = multiprocessing.get_context("forkserver")

@@ -31,6 +31,7 @@ def test_each_speedrun_part_is_causal_has_an_effect_and_generates_from_its_cache
     assert not torch.allclose(plain(ids), logits)
 
 
+@pytest.mark.slow
 def test_a_speedrun_model_trains_sharded_and_refuses_to_be_exported(workshop):
     changes = {f"model.{key}": value for key, value in SPEEDRUN.items()}
     changes |= {"model.style": "modern", "optim.name": "muon", "train.precision": "fp64", "train.steps": 4}

@@ -64,6 +64,7 @@ def test_a_listing_has_the_subfolders(folder):
     assert [child.name for child in folder.children()] == ["one-more", "top", "two"]
 
 
+@pytest.mark.slow
 def test_a_large_file_travels_whole_and_can_be_read_anywhere(folder, monkeypatch):
     monkeypatch.setattr(object_store, "MAX_QUEUED_BYTES", object_store.UPLOAD_BLOCK_BYTES)
     draw = random.Random(0)
@@ -112,6 +113,7 @@ def test_a_corpus_gives_the_same_data_from_any_store(folder):
     assert documents(local) == texts and remote.identity == local.identity
 
 
+@pytest.mark.slow
 def test_a_run_stops_resumes_and_prunes(workshop, folder):
     changes = OFTEN | {"run.dir": str(folder / "run"), "data.cache_dir": str(folder / "cache")}
     run = workshop.train(changes=changes, stop_at=7)
@@ -124,6 +126,7 @@ def test_a_run_stops_resumes_and_prunes(workshop, folder):
     assert raylm.load(str(run.checkpoints.of(12).place)).logits("the").equal(raylm.load(run).logits("the"))
 
 
+@pytest.mark.slow
 def test_64_mb_of_gzip_take_few_requests(proxy):
     content = gzip.compress(random.Random(0).randbytes(64_000_000), compresslevel=0)
     Place.of(proxy.behind("requests/big.gz")).write(content)
@@ -213,6 +216,7 @@ def test_a_refused_read_is_not_taken_for_damage(workshop, proxy):
     assert run.checkpoints.of(4).fault() is None
 
 
+@pytest.mark.slow
 def test_sharded_workers_start_from_and_test_a_remote_model(workshop, s3):
     changes = {"train.precision": "fp64", "data.test_fraction": 0.1, "train.steps": 4}
     source = workshop.train(changes=changes | {"run.dir": s3("remote/source"), "train.parallel": "fsdp"}, workers=2)

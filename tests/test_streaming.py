@@ -69,6 +69,7 @@ def test_an_epoch_through_a_small_cache_equals_one_from_the_disk(
     assert len(whole_shards_fetched(proxy)) <= len(many_shards.shards_of("train")) + 4
 
 
+@pytest.mark.slow
 def test_the_order_is_the_same_at_any_worker_count_and_after_a_restart(workshop, many_shards, s3):
     changes = FP64 | {"data.path": s3("streaming"), "data.shuffle_shards": 1, "train.eval_every": 0}
     run = workshop.train(changes=changes, workers=3, stop_at=5)
