@@ -254,7 +254,8 @@ def _group_of_one(settings: ClusterSettings, timeout: float) -> Iterator[Process
 
 def _is_ray_running() -> bool:
     """Return whether this process is connected to Ray already, without importing Ray to find out."""
-    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    ray = sys.modules.get("ray")
+    return ray is not None and ray.is_initialized()
 
 
 def _has_gpu_that_torch_cannot_use() -> bool:

@@ -26,6 +26,7 @@ from torch import Tensor
 
 from raylm.ops import full_precision, matmul_dtype, upcast
 from raylm.ops.dispatch import can_read_values, device_type, use_fast_path
+from raylm.ops.onednn import onednn_linear
 from raylm.ops.softmax_gradient import (
     TokenLosses,
     compiled_softmax_gradient,
@@ -119,13 +120,17 @@ def head_loss(
         padding = -vocab_size % GPU_VOCAB_MULTIPLE
     elif compile and use_fast_path("softmax_compiled", features):
         softmax_gradient = compiled_softmax_gradient()
+    linear = onednn_linear if compile and use_fast_path("onednn", features) else F.linear
 
-    options = _Options(softmax_gradient, cap=cap, penalty=penalty, dtype=matmul_dtype(features), padding=padding)
+    options = _Options(
+        linear, softmax_gradient, cap=cap, penalty=penalty, dtype=matmul_dtype(features), padding=padding
+    )
     with full_precision(features):
         return _HeadLoss.apply(features, weight, bias, targets, options)
 
 
 class _Options(NamedTuple):
+    linear: Callable[..., Tensor]
     softmax_gradient: Callable[..., TokenLosses]
     cap: float | None
     penalty: float
@@ -158,7 +163,7 @@ class _HeadLoss(torch.autograd.Function):
             inputs = features[chunk].to(options.dtype)
             mask = masks[chunk]
 
-            logits = F.linear(inputs, cast_weight, cast_bias)
+            logits = options.linear(inputs, cast_weight, cast_bias)
             losses, largest, grad_logits = options.softmax_gradient(
                 logits, targets[chunk], options.cap, options.penalty
             )
@@ -167,7 +172,7 @@ class _HeadLoss(torch.autograd.Function):
                 largest_squared += (largest.square() * mask).sum()
 
             # Masking the [tokens, width] side of each product saves a pass over the much larger logits.
-            grad_features[chunk] = (grad_logits @ cast_weight) * mask
+            grad_features[chunk] = options.linear(grad_logits, cast_weight.T) * mask
             cast_mask = mask.to(options.dtype)
             _add_product(grad_weight, grad_logits, inputs * cast_mask)
             if grad_bias is not None:

@@ -47,6 +47,7 @@ FAST_PATHS = {
     "grouped_experts": FastPath(CUDA, "raylm.ops.experts:grouped_trial", half_precision_only=True),
     "head_loss": FastPath(ANY, "raylm.ops.cross_entropy:trial"),
     "mix_experts": FastPath(ANY, "raylm.ops.experts:trial"),
+    "onednn": FastPath(CPU, "raylm.ops.onednn:trial"),
     "orthogonalize": FastPath(ANY, "raylm.ops.orthogonalize:trial"),
     "rms_norm": FastPath(CPU, "raylm.ops.rms_norm:trial"),  # On a GPU, PyTorch has a fused kernel of its own.
     "rotary": FastPath(ANY, "raylm.ops.rotary:trial"),
