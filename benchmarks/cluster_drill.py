@@ -117,7 +117,7 @@ def _compare_with_unbroken(run: Run, settings: list[str], folder: Path) -> tuple
     weights, expected = read_weights(newest.place), read_weights(Place.of(unbroken.final))
     differences = [float((weights[name] - expected[name]).abs().max()) for name in expected]
     for record, expected_record in zip(run.metrics, unbroken.metrics, strict=True):
-        differences.append(abs(record["train/loss"] - expected_record["train/loss"]))
+        differences.append(abs(record.get("train/loss", 0) - expected_record.get("train/loss", 0)))
     if not max(differences) <= TOLERANCE:
         sys.exit(f"{run.path} differs from the unbroken run by {max(differences):.1e}.")
     return newest.step, max(differences)

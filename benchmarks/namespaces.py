@@ -41,7 +41,9 @@ class Machine:
         isolation = ["--net", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
         # The first process adopts all orphans. Ignoring SIGCHLD makes the kernel clear them away when they end.
         first_process = "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN); signal.pause()"
-        self._unshare = subprocess.Popen(["unshare", *isolation, sys.executable, "-c", first_process])
+        self._unshare = subprocess.Popen(
+            ["unshare", *isolation, sys.executable, "-c", first_process], stderr=subprocess.DEVNULL
+        )
         while not any("python" in child.name() for child in psutil.Process(self._unshare.pid).children()):
             time.sleep(0.01)
         (self._init,) = psutil.Process(self._unshare.pid).children()
