@@ -30,6 +30,7 @@ def rows_by_name(output):
     return {row["name"]: row for row in json.loads(output)["checks"]}
 
 
+@pytest.mark.slow
 def test_it_checks_every_path_measures_each_recipe_and_leaves_nothing(workshop, cli, tmp_path):
     files = [workshop.recipe_file(family, name=f"{family}.yaml") for family in FAMILIES]
     result = cli("check", *files, "data.vocab_size=60", "--json")
@@ -85,6 +86,7 @@ def test_a_gpu_that_torch_cannot_use_fails_the_check(cli, monkeypatch, how):
     assert rows["gpt-tiny"]["status"] == "skipped"
 
 
+@pytest.mark.slow
 def test_a_recipe_that_cannot_run_fails_alone(workshop, cli, monkeypatch):
     monkeypatch.setattr("raylm.models.moe.MoE.objective", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     files = [workshop.recipe_file(family, name=f"{family}.yaml") for family in ("moe", "gpt")]

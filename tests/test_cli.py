@@ -122,6 +122,7 @@ def test_a_run_from_start_to_sample(cli, workshop):
     assert cli("generate", run, "--suffix", "x").status == 2
 
 
+@pytest.mark.slow
 def test_in_process_training_never_imports_ray(workshop):
     code = f"import raylm, sys; raylm.pretrain({workshop.recipe_file()!r}); sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

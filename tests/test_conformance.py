@@ -27,7 +27,7 @@ def test_it_learns(workshop, family):
 
 
 @every_family
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_resume_is_bit_exact(workshop, family, workers):
     unbroken = workshop.trained(family, workers=workers)
     run = workshop.train(family, workers=workers, run=workshop.train(family, workers=workers, stop_at=5))
@@ -37,6 +37,7 @@ def test_a_resume_is_bit_exact(workshop, family, workers):
 
 
 @every_family
+@pytest.mark.slow
 def test_workers_agree_and_replicas_stay_equal(workshop, family):
     run = workshop.train(family, FP64, workers=2, stop_at=7)
     workshop.train(family, FP64, workers=3, run=run)

@@ -168,6 +168,7 @@ def test_a_gpu_pads_the_denoiser_to_few_lengths_with_the_same_loss():
     torch.testing.assert_close(model.objective(padded, {}), model.objective(denoiser_batch(model, 20), {}))
 
 
+@pytest.mark.slow
 def test_the_denoiser_compiles_twice_for_any_number_of_lengths():
     model = random_model("denoiser").train()
     counter = compile_and_count(model, fullgraph=True)

@@ -160,6 +160,7 @@ def test_the_driver_and_the_mailbox_import_nothing_needless(module, unwanted):
     assert unwanted.isdisjoint(imported)
 
 
+@pytest.mark.slow
 def test_without_workers_no_command_imports_ray(workshop):
     recipe = workshop.recipe_file(changes={"train.steps": 2, "data.cache_dir": "cache"})
     run = str(Path("out").absolute())

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -102,6 +103,7 @@ def order_of(sizes, weights, seed):
 
 
 @given(counts=st.lists(st.integers(0, 9), min_size=1, max_size=30).filter(any), window=st.integers(1, 8))
+@patch("raylm.data.order.BLOCK_SIZE", 16)  # A block of the usual size would hold thousands of these tiny epochs.
 def test_windows_of_shards_visit_each_sequence_once_and_keep_to_the_shards_they_announce(counts, window):
     starts = np.cumsum([0, *counts])
     size = sum(counts)

@@ -20,7 +20,9 @@ from raylm.vocabulary import Vocabulary
 
 WEIGHT_AND_GRADIENT_BYTES = 8  # For each parameter. Both stay float32 under mixed precision.
 GUESSED_CHAR_VOCAB_SIZE = 100  # About the number of distinct characters in English text.
-MAX_CPU_PARAMETERS = 50_000_000  # A larger model is meant for a GPU, so a step on a CPU is not worth simulating.
+# A larger model or micro-batch is meant for a GPU, so a step on a CPU is not worth the time that simulating it takes.
+MAX_CPU_PARAMETERS = 50_000_000
+MAX_CPU_MICRO_BATCH_TOKENS = 16_384
 _NOT_KNOWN_YET = "known after `raylm prepare`"
 
 
@@ -43,7 +45,8 @@ class Plan:
     precision: str = "fp32"
     parallel: str = "ddp"
     micro_batch_size: int | None = None
-    # The most that one worker's tensors hold at once. It is None for a large model if no GPU was named, and for
+    is_large: bool = False  # Whether the run is plainly meant for a GPU.
+    # The most that one worker's tensors hold at once. It is None for a large run if no GPU was named, and for
     # a model whose code needs the values of its tensors.
     peak_memory_bytes: int | None = None
     # The other fields are None unless a GPU was named.
@@ -82,7 +85,7 @@ class Plan:
         if self.idle_workers:
             lines["Workers"] += f". {self.idle_workers} more would idle and are not taken, because {self.idle_reason}"
 
-        if self.gpu is None and self.parameters > MAX_CPU_PARAMETERS:
+        if self.gpu is None and self.is_large:
             del lines["Workers"]
             lines["Peak memory"] = "name a GPU to count it, as in --gpu H100"
         elif self.peak_memory_bytes is None:
@@ -145,6 +148,7 @@ def plan(config: Config, gpu: GPU | None = None, mfu: float | None = None) -> Pl
 
 
 def _on_hardware(planned: Plan, sizing: Sizing, mfu: float) -> Plan:
+    micro_batch_tokens = sizing.micro_batch_size * sizing.config.data.seq_len
     idle_workers = sizing.requested_workers - sizing.workers
     planned = replace(
         planned,
@@ -153,9 +157,10 @@ def _on_hardware(planned: Plan, sizing: Sizing, mfu: float) -> Plan:
         idle_reason=sizing.config.worker_limit().reason if idle_workers else None,
         precision=sizing.precision,
         parallel=sizing.config.train.parallel,
+        is_large=planned.parameters > MAX_CPU_PARAMETERS or micro_batch_tokens > MAX_CPU_MICRO_BATCH_TOKENS,
         micro_batch_size=sizing.micro_batch_size,
     )
-    if sizing.gpu is None and planned.parameters > MAX_CPU_PARAMETERS:
+    if sizing.gpu is None and planned.is_large:
         return planned
     with suppress(*NEEDS_VALUES):
         planned = replace(

@@ -108,7 +108,8 @@ def forward_pass(options: Options, synapses: Tensor, phases: Tensor, angles: Ten
             saved.extend(activations)
 
     raster = spikes.values[1:].to(phases.dtype)
-    return [raster, neurons.membrane, neurons.ampa, neurons.nmda, neurons.threshold, spikes.padded, drives, *saved]
+    kept_spikes = spikes.padded.to(torch.uint8) if keeps_drives else spikes.padded  # A spike is 0 or 1.
+    return [raster, neurons.membrane, neurons.ampa, neurons.nmda, neurons.threshold, kept_spikes, drives, *saved]
 
 
 def _last_activations_first(
@@ -149,7 +150,7 @@ def backward_pass(
     step_function = _step_function(backward_step, options.compile)
     partner_count = synapses.shape[2]
     steps = len(angles)
-    spikes = _RingHistory(padded_spikes, window=partner_count, left=partner_count // 2)
+    spikes = _RingHistory(padded_spikes.to(options.dtype), window=partner_count, left=partner_count // 2)
 
     # Gradients flow from receivers to senders, so their windows are the mirror image of the spikes' windows.
     grad_drives = _RingHistory.empty(steps, phases[0], partner_count, left=spikes.right, dtype=options.dtype)

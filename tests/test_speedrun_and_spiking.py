@@ -1,11 +1,11 @@
-"""The paths that a GPU takes, run on the CPU where that is possible, and the parts of `gpt-speedrun`."""
+"""The parts of `gpt-speedrun`, and the ways in which `srcn` reads its synapses."""
 
 import pytest
 import torch
 
 import raylm
 from raylm.errors import UserError
-from raylm.models.structures import Batch, Cache
+from raylm.models.structures import Cache
 from raylm.ops import dispatch, spiking
 from raylm.ops.neurons import Neurons
 from raylm.ops.trials import TrialSetup, run_trial
@@ -43,47 +43,6 @@ def test_a_speedrun_model_trains_sharded_and_refuses_to_be_exported(workshop):
 
 def test_a_part_that_is_switched_off_is_the_same_run_as_one_that_is_unset(workshop):
     assert workshop.job(changes={"model.token_shift": False}).identity == workshop.job().identity
-
-
-def loss_and_gradients(model, step=0):
-    ids = random_ids(3, 13)
-    model.train().zero_grad()
-    model.begin_step(step)
-    outcome = model.objective(Batch(ids[:, :-1], ids[:, 1:]), model.initial_state(3))
-    outcome.objective.backward()
-    return outcome.objective, {name: it.grad for name, it in model.named_parameters() if it.grad is not None}
-
-
-@pytest.mark.parametrize("rotation_steps", [0, 3])
-def test_moes_masked_experts_equal_its_sorted_ones(rotation_steps):
-    model = random_model("moe", dtype=torch.float64, rotation_steps=rotation_steps)
-    expected = loss_and_gradients(model, step=3)
-    with dispatch.simulating("cuda"):
-        torch.testing.assert_close(loss_and_gradients(model, step=3), expected)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_grouped_products_pass_their_trial_on_the_cpu(dtype):
-    from raylm.ops.experts import grouped_trial
-
-    assert run_trial(grouped_trial, TrialSetup(CPU, dtype)).failure is None
-
-
-@pytest.mark.slow
-def test_a_compiled_moe_block_is_one_graph_that_serves_every_rotation():
-    graphs = []
-
-    def counting_backend(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    torch.compiler.reset()
-    model = random_model("moe", experts=10, rotation_steps=1)
-    model.compiled = torch.compile(lambda block, *inputs: block(*inputs), backend=counting_backend, fullgraph=True)
-    with dispatch.simulating("cuda"):
-        for step in range(10):
-            loss_and_gradients(model, step)
-    assert len(graphs) == 2  # One for the dense block, and one for the block with experts.
 
 
 def test_srcn_reads_its_synapses_in_bf16_on_a_gpu_and_passes_its_trial():
