@@ -35,7 +35,7 @@ class Result(NamedTuple):
 
 def run(bench: Bench) -> None:
     fill_cache(*SETTINGS)
-    variants = {
+    variants: dict[str, Any] = {
         "in-process": partial(_train, bench, "in-process", workers=0),
         "one worker": partial(_train, bench, "one-worker", workers=1),
         "two workers": partial(_train, bench, "two-workers", workers=2),
