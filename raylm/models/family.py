@@ -31,6 +31,7 @@ from raylm.models.structures import Batch, Cache, Group, Outcome, State, Sums
 from raylm.ops import upcast
 from raylm.ops.compiling import compile_function
 from raylm.ops.cross_entropy import IGNORED, cross_entropy, tokens_per_chunk
+from raylm.ops.dispatch import use_fast_path
 from raylm.settings.sampling import Sampling
 from raylm.vocabulary import Vocabulary
 
@@ -118,7 +119,10 @@ class Family(nn.Module):
         The blocks themselves are not wrapped, so their parameters keep their names in checkpoints.
         """
         self.recompute = recompute
-        self.compiled = compile_function(_call_block) if compile else None
+        self.compiled = None
+        if compile:
+            with_onednn = use_fast_path("onednn", torch.empty(0, device=self.device))
+            self.compiled = compile_function(_call_block, with_onednn=with_onednn)
 
     @property
     def device(self) -> torch.device:

@@ -4,18 +4,22 @@ Compiling needs a C++ compiler on a CPU, and Triton and a C compiler on a GPU. A
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from raylm.ops import onednn
 from raylm.ops.trials import Trial, TrialSetup
 
 
-def compile_function(function: Callable[..., Any], *, dynamic: bool | None = None) -> Callable[..., Any]:
-    """Compile a function. `dynamic` is `torch.compile`'s argument."""
-    compiled = torch.compile(function, dynamic=dynamic)
+def compile_function(
+    function: Callable[..., Any], *, dynamic: bool | None = None, with_onednn: bool = False
+) -> Callable[..., Any]:
+    """Compile a function. `dynamic` is `torch.compile`'s argument, and `raylm.ops.onednn` explains `with_onednn`."""
+    compiled = torch.compile(function, dynamic=dynamic, options=_onednn_options() if with_onednn else None)
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         # Under DDP, the compiler cuts a graph at each gradient bucket so that communication can overlap with it.
@@ -24,6 +28,20 @@ def compile_function(function: Callable[..., Any], *, dynamic: bool | None = Non
             return compiled(*arguments, **keywords)
 
     return call
+
+
+@cache
+def _onednn_options() -> dict[str, Any]:
+    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files  # Importing it takes seconds.
+
+    class OneDNNProducts(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            onednn.replace_products(graph)
+
+        def uuid(self) -> bytes:  # This is part of the key in the compiler's cache.
+            return get_hash_for_files((onednn.__file__,))
+
+    return {"post_grad_custom_post_pass": OneDNNProducts()}
 
 
 def _small_mlp(x: Tensor, weight: Tensor) -> Tensor:
