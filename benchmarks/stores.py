@@ -25,7 +25,7 @@ SHARD_TOKENS = 8192
 SHARD_COUNT = 200
 TRAINING = [
     "gpt-tiny",
-    "train.steps=300",
+    "train.steps=200",
     "train.eval_every=0",
     "train.sample_every=0",
     "cluster.workers=0",
@@ -34,9 +34,9 @@ TRAINING = [
 
 # This prepares a corpus in the process that reports its own peak, so the figure includes Python and the libraries.
 _PACK = """
-import resource, sys, raylm
+import sys, raylm
 raylm.prepare("gpt-tiny", "data.tokenizer=byte", "cluster.workers=0", f"data.path={sys.argv[1]}")
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
 """
 
 

@@ -113,10 +113,10 @@ def test_windows_of_shards_visit_each_sequence_once_and_keep_to_the_shards_they_
         assert sorted(indices[epoch * size : (epoch + 1) * size]) == list(range(size))
     for position, index in enumerate(indices):
         near = order.sources[0].shards_near(position)
-        assert starts.searchsorted(index, "right") - 1 in near[:window]
-        assert len(near) <= 2 * window
+        assert starts.searchsorted(index, "right") - 1 in near[: 2 * window - 1]
+        assert len(near) <= 2 * (2 * window - 1)
 
-    if np.count_nonzero(counts) <= window:
+    if np.count_nonzero(counts) < 2 * window:
         assert order.take(0, size) == order_of([size], [1], seed=3).take(0, size)
 
 

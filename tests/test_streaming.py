@@ -63,7 +63,7 @@ def test_an_epoch_through_a_small_cache_equals_one_from_the_disk(
     for step in range(local.sequences_per_epoch // 7):
         assert [ids.tolist() for ids in remote.batch(step)] == [ids.tolist() for ids in local.batch(step)]
         if step == 0:
-            assert len(whole_shards_fetched(proxy)) <= 4
+            assert len(whole_shards_fetched(proxy)) == 4
     assert sum(file.stat().st_size for file in node.rglob("*.arrow")) <= 10_000
     # Each shard came once, and the next epoch's first window is on its way.
     assert len(whole_shards_fetched(proxy)) <= len(many_shards.shards_of("train")) + 4

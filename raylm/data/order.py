@@ -5,10 +5,9 @@ rank sees the same order, and no list of all sequences has to fit into memory. C
 order of every run, and with it the result of resuming a stored one.
 
 A node may not have room for all shards. So each epoch shuffles the shards, deals them into windows of a few, and
-shuffles the sequences within each window. A source with no more shards than that is shuffled as a whole.
+shuffles the sequences within each window. A source with too few shards for two windows is shuffled as a whole.
 """
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -70,12 +69,12 @@ class SourceOrder:
     """The order of one source's sequences in each epoch."""
 
     def __init__(self, shard_starts: np.ndarray, window: int | None, key: tuple[int, int]) -> None:
-        """`shard_starts` is as in `Sequences`. `window` is the most shards in a window, or None for no limit."""
+        """`shard_starts` is as in `Sequences`. `window` is the least shards in a window, or None for all."""
         self.size = int(shard_starts[-1])
         self._first_sequences = shard_starts
         self._counts = np.diff(shard_starts)
         self._shards = np.flatnonzero(self._counts)
-        self._window_count = math.ceil(len(self._shards) / window) if window else 1
+        self._window_count = max(1, len(self._shards) // window) if window else 1
         self._key = key
         self._epoch = lru_cache(CACHED_EPOCHS)(self._lay_out)
 

@@ -142,7 +142,7 @@ class DataSettings(Section):
     seed: Natural = 1337
     """The random seed for the order of the training sequences."""
     shuffle_shards: Count | None = None
-    """The number of shards whose sequences are shuffled together. A node holds up to twice as many at a time. The
+    """The least number of shards whose sequences are shuffled together. A node holds up to two such groups. The
     default is 8; see [data](data.md#order)."""
     cache_dir: Name | None = None
     """The folder for prepared data. The default is `cache` under `RAYLM_STORAGE`."""
