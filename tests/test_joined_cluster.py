@@ -77,6 +77,7 @@ def test_a_run_on_s3_shrinks_and_grows_with_its_cluster_but_a_bug_is_not_retried
     gates.add_bug(39)
     corpus = s3("elastic/corpus.jsonl")
     run_folder = s3("elastic/run")
+    run = raylm.Run(Place.of(run_folder))
     Place.of(corpus).write(Path(workshop.corpus).read_bytes())
     places = [f"data.path={corpus}", f"data.cache_dir={s3('elastic/cache')}", f"run.dir={run_folder}"]
     words = ["pretrain", workshop.recipe_file(changes=FORTY_STEPS | gates.settings), *places]
@@ -85,6 +86,8 @@ def test_a_run_on_s3_shrinks_and_grows_with_its_cluster_but_a_bug_is_not_retried
     node = cluster.add_node(GLOO_SOCKET_IFNAME="")  # raylm has to choose this node's interface.
     with raylm_command(*words, *elastic, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="1") as command:
         gates.reached(15, 2, command)
+        # A save to a store goes on in the background, and these few steps take less time than it does.
+        wait_until(lambda: not run.checkpoints.of(10).fault())
         node.kill()
         gates.open(15)
 
@@ -115,7 +118,6 @@ def test_a_run_on_s3_shrinks_and_grows_with_its_cluster_but_a_bug_is_not_retried
 
     gates.remove_bug(39)
     assert cli(*words).status == 0
-    run = raylm.Run(Place.of(run_folder))
     assert column(run, "step") == list(range(1, 41))
     assert_same_weights(run.final, workshop.train(changes=FORTY_STEPS).final, 1e-4)
     assert raylm.load(run).generate("the").startswith("the")
