@@ -59,13 +59,14 @@ def test_a_run_begun_on_two_workers_goes_on_on_three_and_ends_in_process(worksho
     gates = Gates(15, 25)
     changes = FORTY_STEPS | {"model.mlp_width": 6000}  # Wide enough for a save to take a moment.
     words = ["pretrain", workshop.recipe_file(changes=changes | gates.settings), "run.dir=out"]
+    torn = Path("out/checkpoints/step-20")  # A save makes this folder first, and writes its manifest last.
 
     with raylm_command(*words, "cluster.workers=2") as command:
         workers = gates.reached(15, 2, command)
         assert "Another process is working in" in cli(*words).err
         gates.open(15)
-        while not list(Path("out/checkpoints").glob(".draft-*")):
-            assert not Path("out/checkpoints/step-20").exists()
+        while not torn.exists():
+            assert command.process.poll() is None, command.output
         for worker in workers:  # They would outlive the driver for long enough to finish the save.
             worker.suspend()
         command.process.kill()
@@ -73,7 +74,7 @@ def test_a_run_begun_on_two_workers_goes_on_on_three_and_ends_in_process(worksho
             with suppress(psutil.NoSuchProcess):
                 worker.kill()
         command.ends_with(-signal.SIGKILL)
-    assert not Path("out/checkpoints/step-20").exists()
+    assert not (torn / "manifest.json").exists()
 
     with raylm_command(*words, "cluster.workers=3") as command:
         gates.reached(25, 3, command)
