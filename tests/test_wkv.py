@@ -133,7 +133,7 @@ def test_the_path_that_a_gpu_takes(dtype, length, head_size, paths):
 def test_compiled_blocks_have_three_graphs_and_serve_every_length(monkeypatch):
     graphs = []
 
-    def count(graph, _inputs):
+    def count(graph, _inputs, options=None):
         graphs.append(graph)
         return graph
 
