@@ -12,6 +12,7 @@ import raylm
 from raylm.drivers.pretraining import train_to_end
 from raylm.drivers.tracker import tracking
 from raylm.errors import Diverged, Stopped
+from raylm.storage.lock import Fence
 from raylm.training.step import TrainStep
 
 pytestmark = pytest.mark.slow
@@ -77,8 +78,9 @@ def test_only_a_run_that_crashes_or_diverges_is_shown_as_failed(error, exit_code
         raise error("at step 3")
 
     monkeypatch.setattr(wandb.Run, "finish", finish)
+    job = workshop.job(changes={"wandb.project": "tests"})
     with pytest.raises(error) if error else nullcontext():
-        train_to_end(workshop.job(changes={"wandb.project": "tests"}), train, lambda event: None, threading.Event())
+        train_to_end(job, Fence(job.run.place), train, lambda event: None, threading.Event())
     assert exit_codes == [exit_code]
 
 
