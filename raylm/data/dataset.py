@@ -131,6 +131,11 @@ class Dataset:
             "bytes": sum(shard.bytes for shard in selected),
         }
 
+    def lost_fraction(self, split: str) -> float:
+        """The fraction of a split's text that the tokenizer dropped or altered. Above 0, bits per byte read too low."""
+        lost_bytes = sum(shard.lost_bytes for shard in self.shards_of(split))
+        return lost_bytes / self.totals(split)["bytes"] if lost_bytes else 0.0
+
     def summary(self) -> dict[str, Any]:
         """What `raylm prepare --json` prints."""
         return {

@@ -35,6 +35,7 @@ class Shard:
     tokens: int
     bytes: int  # The size of the text in UTF-8.
     hash: str  # The SHA-256 of the file.
+    lost_bytes: int = 0  # How many of `bytes` the tokenizer dropped or altered. Release 0.1.0 did not measure it.
 
     @property
     def path(self) -> str:

@@ -24,6 +24,7 @@ from raylm.settings.section import (
     Section,
     Share,
     flatten,
+    parse_brackets,
 )
 from raylm.terminal import plural
 
@@ -213,6 +214,11 @@ class TrainSettings(Section):
     ends the run."""
     log_every: Count = 10
     """Write a record to `metrics.jsonl` every N steps."""
+    log_layer_norms: bool = False
+    """Also log the norms of each layer's weights and gradient, which show where a spike begins."""
+    profile: Count | Annotated[tuple[Count, Count], Bracketed] | None = None
+    """Steps to trace with torch's profiler: `[first, last]`, or a number of steps, which follow a short warm-up. See
+    [training](training.md#profiling)."""
     eval_every: Natural = 200
     """Evaluate every N steps. 0 evaluates only after the last step."""
     eval_rows: Count = 512
@@ -329,11 +335,19 @@ class ClusterSettings(Section):
         return self
 
 
+def _as_list(value: Any) -> Any:
+    """Accept a single name in place of a list of them."""
+    value = parse_brackets(value)
+    return [value] if isinstance(value, str) else value
+
+
 class RunSettings(Section):
-    """Where a run is stored."""
+    """Where a run is stored and logged."""
 
     dir: Name | None = None
     """The run folder, as a local path or a URI. The default is `runs/<recipe>-<hash>` under `RAYLM_STORAGE`."""
+    trackers: Annotated[list[Literal["tensorboard", "mlflow"]], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """Where else to log the metrics: any of `tensorboard` and `mlflow`. Each needs the extra of its name."""
 
 
 class WandbSettings(Section):
