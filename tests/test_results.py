@@ -1,9 +1,8 @@
-"""`raylm evaluate` and `raylm report`."""
+"""`raylm evaluate`."""
 
 import gzip
 import json
 import shutil
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
@@ -94,94 +93,3 @@ def test_distilgpt2_has_the_same_loss_as_in_transformers():
     token_ids = torch.tensor([[*tokenizer(text).input_ids, tokenizer.eos_token_id]])
     their_loss = AutoModelForCausalLM.from_pretrained(name)(token_ids, labels=token_ids).loss.item()
     assert result["loss"] == pytest.approx(their_loss, abs=1e-5)
-
-
-class Page(HTMLParser):
-    """The tags and the text of an HTML file, and its links to anything outside it."""
-
-    def __init__(self, file):
-        super().__init__()
-        self.tags = set()
-        self.external_links = []
-        self.text = ""
-        self.feed(Path(file).read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        for name, value in attributes:
-            if name.endswith(("src", "href")) and not value.startswith("#"):
-                self.external_links.append(value)
-
-    def handle_data(self, data):
-        self.text += data
-
-
-@pytest.fixture(scope="module")
-def unfinished_run(workshop):
-    return workshop.train(stop_at=3)
-
-
-def test_a_report_of_several_runs(workshop, cli, unfinished_run):
-    runs = [workshop.trained(family).path for family in FAMILIES]
-    page = Page(cli("report", *runs, unfinished_run.path).out.strip())
-
-    titles = [
-        "Loss against steps",
-        "Loss against tokens",
-        "Loss against training seconds",
-        "Learning rate",
-        "Gradient norm",
-        "Tokens per second",
-        "MFU",
-        "Expert loads",
-        "Spike rate",
-        "Accuracy by mask rate",
-        "Settings that differ",
-    ]
-    assert [title for title in titles if title not in page.text] == []
-    assert "unfinished" in page.text
-    assert f"{workshop.trained().report['val']['loss']:.5g}" in page.text
-    assert "differ in their validation sequences" in page.text
-    assert "differ in tokenizer" not in page.text
-    assert page.external_links == []
-
-
-def test_a_report_warns_only_of_runs_that_do_not_compare(workshop, unfinished_run):
-    run = workshop.trained()
-    assert "differ in" not in Page(raylm.report(run, unfinished_run)).text
-
-    with_bpe = workshop.train(changes={"data.tokenizer": "bpe", "train.steps": 1})
-    assert "differ in tokenizer" in Page(raylm.report(run, with_bpe)).text
-
-
-def test_a_report_refuses_another_file_and_a_missing_run(workshop, cli):
-    Path("mine.html").write_text("mine")
-    assert cli("report", workshop.trained().path, "-o", "mine.html").status == 2
-    assert Path("mine.html").read_text() == "mine"
-    assert cli("report", "nowhere").status == 2
-
-
-def test_users_text_stays_text_in_reports_and_on_the_terminal(workshop, capsys):
-    # It holds HTML, matplotlib's mathematics, rich's markup and a terminal's escape sequence.
-    markup = "<script>alert(1)<img src=x> $^$ [bold] \x1b[2J"
-    source_name = "<b>$^$"
-    changes = {
-        "data.path": None,
-        "data.mixture": {source_name: {"path": workshop.corpus}},
-        "data.tokenizer": "byte",
-        "run.dir": markup,
-        "train.steps": 1,
-        "train.sample_every": 1,
-        "train.sample_prompt": markup,
-    }
-    run = raylm.pretrain(workshop.config(changes=changes))
-    escaped = markup.replace("\x1b", "\\x1b")
-
-    printed = "".join(capsys.readouterr())
-    assert escaped in printed
-    assert "\x1b" not in printed
-
-    page = Page(raylm.report(run))
-    assert page.tags.isdisjoint({"script", "img", "b"})
-    assert page.text.count(escaped) >= 4
-    assert source_name in page.text
