@@ -3,6 +3,7 @@
 Corpora, prompts and file names may contain anything, so rich's markup is off and control characters are escaped.
 """
 
+import html
 import re
 import shlex
 import time
@@ -47,6 +48,27 @@ def facts(pairs: Mapping[str, object], console: Console = progress_console) -> N
     for name, value in pairs.items():
         label = f"{printable(name):<{width}}  "
         console.print(Text.assemble((label, "bold"), printable(value)))
+
+
+def html_facts(pairs: Mapping[str, object]) -> str:
+    """Return names and values as an HTML table, for a `_repr_html_` method. All of them are shown as text."""
+    rows = [f"<tr>{_html_cell('th', name)}{_html_cell('td', value)}</tr>" for name, value in pairs.items()]
+    return f"<table>{''.join(rows)}</table>"
+
+
+def html_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Return an HTML table with a header, for a `_repr_html_` method. All cells are shown as text."""
+    head = "".join(_html_cell("th", name) for name in header)
+    body = ["".join(_html_cell("td", value) for value in row) for row in rows]
+    return f"<table><tr>{'</tr><tr>'.join([head, *body])}</tr></table>"
+
+
+def _html_cell(tag: str, value: object) -> str:
+    text = html.escape(printable(cell(value)))
+    # The two classes keep a notebook from typesetting what lies between dollar signs.
+    return (
+        f'<{tag} class="tex2jax_ignore mathjax_ignore" style="text-align: left; white-space: pre-wrap">{text}</{tag}>'
+    )
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
