@@ -8,30 +8,35 @@ from __future__ import annotations
 
 import hashlib
 import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
 
-from raylm.data import fast_encoding
+from raylm.data import fast_encoding, special_tokens, token_text
+from raylm.data.special_tokens import END
 from raylm.data.word_ends import WORD_END
 from raylm.errors import UserError
 from raylm.storage import Place, hub
 from raylm.vocabulary import Vocabulary
 
 FILE = "tokenizer.json"
-END = "<|endoftext|>"
 UNKNOWN = "<|unknown|>"
 
-# The end tokens of well-known tokenizers, in order of preference.
-_COMMON_END_TOKENS = (END, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>", "<｜end▁of▁sentence｜>", "[SEP]")
 # `tokenizers` needs some hundred bytes of memory for each character of a call, so a long text is encoded in chunks.
 _CHUNK_CHARACTERS = 1 << 20
 _MIN_PAIR_FREQUENCY = 2  # BPE does not merge a pair that occurs only once.
+
+
+class Encoded(NamedTuple):
+    """The token ids of several texts."""
+
+    ids: np.ndarray  # uint32: the ids of all texts, end to end, without end ids.
+    lengths: np.ndarray  # int64: the number of ids of each text.
+    lost_bytes: np.ndarray  # int64: for each text, the UTF-8 bytes that its ids do not give back.
 
 
 class Tokenizer:
@@ -41,15 +46,16 @@ class Tokenizer:
         self.definition = definition  # The content of tokenizer.json.
         self.vocabulary = vocabulary
         self.revision = revision  # The hub commit that it came from, if any.
+        self._origin = FILE  # What error messages call the definition.
 
     def __reduce__(self) -> tuple[type[Tokenizer], tuple[str, Vocabulary, str | None]]:
         """Pickle without the cached encoders, which each process builds for itself."""
-        return Tokenizer, (self.definition, self.vocabulary, self.revision)
+        return type(self), (self.definition, self.vocabulary, self.revision)
 
     @classmethod
     def adapt(cls, backend: tokenizers.Tokenizer, end: str | None = None, is_text: bool = True) -> Tokenizer:
         """Wrap any tokenizer. Switch off all that would alter documents, and add an end token if it has none."""
-        end = end or _find_end_token(backend)
+        end = end or special_tokens.usual_end_token(backend)
         backend.add_special_tokens([AddedToken(end, special=True, normalized=False)])
 
         spec = json.loads(backend.to_str())
@@ -65,9 +71,11 @@ class Tokenizer:
         return cls(json.dumps(spec, ensure_ascii=False), vocabulary)
 
     @classmethod
-    def read(cls, folder: Place, vocabulary: Vocabulary) -> Tokenizer:
+    def read(cls, folder: Place, vocabulary: Vocabulary) -> Self:
         """The tokenizer of a data set or a model folder."""
-        return cls((folder / FILE).read().decode(errors="replace"), vocabulary)
+        stored = cls((folder / FILE).read().decode(errors="replace"), vocabulary)
+        stored._origin = str(folder / FILE)
+        return stored
 
     @cached_property
     def hash(self) -> str:
@@ -76,13 +84,22 @@ class Tokenizer:
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:
-        backend = _parse(self.definition, origin=FILE)
+        return self._new_backend()
+
+    def _new_backend(self) -> tokenizers.Tokenizer:
+        backend = _parse(self.definition, self._origin)
         backend.encode_special_tokens = True  # This makes it encode the spelling of a special token as plain text.
+        if backend.id_to_token(self.vocabulary.size) is not None or backend.id_to_token(self.vocabulary.end_id) is None:
+            raise UserError(
+                f"{self._origin} does not have the {self.vocabulary.size:,} token ids that it was stored with. "
+                "Restore the original file."
+            )
         return backend
 
     @cached_property
     def _spec(self) -> fast_encoding.Spec:
-        return json.loads(self.definition)
+        """The definition as `tokenizers` understands it, with every default spelled out."""
+        return json.loads(self.backend.to_str())
 
     @cached_property
     def cuts_at_word_ends(self) -> bool:
@@ -92,6 +109,37 @@ class Tokenizer:
     @cached_property
     def fast_encoder(self) -> fast_encoding.Encoder | None:
         return fast_encoding.build(self._spec, self.backend)
+
+    @cached_property
+    def slow_path_reason(self) -> str | None:
+        """A phrase that says why no fast encoder serves this tokenizer, or None if one does or it encodes no text."""
+        if not self.vocabulary.is_text or self.fast_encoder is not None:
+            return None
+        return "it is not a byte-level BPE of a known form"
+
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        """For each id, the UTF-8 bytes of text that it stands for. Special ids stand for none."""
+        if not self.vocabulary.is_text:
+            return np.zeros(self.vocabulary.size, np.int64)
+        lengths = token_text.byte_lengths(self.backend, self.vocabulary.size)
+        lengths[list(self._special_tokens)] = 0
+        if self.vocabulary.unknown_id is not None:
+            lengths[self.vocabulary.unknown_id] = 0
+        return lengths
+
+    def encode_batch(self, texts: Sequence[str]) -> Encoded:
+        """Encode several texts, and measure what each loses. Several threads may call this at once."""
+        arrays = [self.encode(text) for text in texts]
+        lost_bytes = [self._lost_bytes(text, ids) for text, ids in zip(texts, arrays, strict=True)]
+        return Encoded(
+            ids=np.concatenate([np.empty(0, np.uint32), *arrays]),
+            lengths=np.array([len(ids) for ids in arrays], np.int64),
+            lost_bytes=np.array(lost_bytes, np.int64),
+        )
+
+    def _lost_bytes(self, text: str, ids: np.ndarray) -> int:
+        return token_text.lost_bytes(text, self.decode(ids[ids != self.vocabulary.unknown_id]))
 
     def encode(self, text: str) -> np.ndarray:
         """The same token ids as `encode_plainly`, by a fast path where there is one."""
@@ -103,49 +151,47 @@ class Tokenizer:
 
     def encode_plainly(self, text: str) -> np.ndarray:
         """Encode with `tokenizers` alone. For a short text, that is quicker than building the fast encoder."""
-        chunks = list(_split_at_word_ends(text)) if self.cuts_at_word_ends else [text]
-        ids = self._encode_chunks(chunks)
+        ids = self._encode_with(self.backend, text)
 
-        pattern = self._special_token_pattern
-        if pattern and pattern.search(text) and np.isin(ids, list(self._special_tokens)).any():
-            # Some models have the special tokens in their ordinary vocabulary too, and so produce them from text.
-            # Cutting the text after the first character of each keeps them from forming.
-            cuts = [match.start() + 1 for match in pattern.finditer(text)]
-            ids = self._encode_chunks([text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])])
+        # Some models have the special tokens in their ordinary vocabulary too, and so form them from text.
+        unknown_token = self._special_tokens.get(self.vocabulary.unknown_id)
+        spells_unknown = unknown_token is not None and unknown_token in text and self.vocabulary.unknown_id in ids
+        if spells_unknown or self._is_reserved[ids].any():
+            return self._encode_with(self._backend_without_special_tokens, text)
         return ids
 
-    def _encode_chunks(self, chunks: list[str]) -> np.ndarray:
+    def _encode_with(self, backend: tokenizers.Tokenizer, text: str) -> np.ndarray:
+        is_long = len(text) > _CHUNK_CHARACTERS
+        chunks = _split_at_word_ends(text) if is_long and self.cuts_at_word_ends else [text]
         try:
-            encoded = [self.backend.encode_batch_fast([chunk], add_special_tokens=False)[0].ids for chunk in chunks]
+            encoded = [backend.encode_batch_fast([chunk], add_special_tokens=False)[0].ids for chunk in chunks]
         except Exception as error:  # `tokenizers` raises no narrower type.
-            raise UserError(f"The tokenizer cannot encode {chunks[0][:60]!r}: {error}. Choose another.") from None
+            raise UserError(f"The tokenizer cannot encode {text[:60]!r}: {error}. Choose another.") from None
         return np.concatenate([np.array(ids, np.uint32) for ids in encoded])
 
     @cached_property
-    def _special_tokens(self) -> dict[int, str]:
-        """The tokens that no text may produce, by id. The unknown token is not one of them."""
-        return {
-            token["id"]: token["content"]
-            for token in self._spec["added_tokens"]
-            if token["special"] and token["id"] != self.vocabulary.unknown_id
-        }
+    def _special_tokens(self) -> dict[int | None, str]:
+        """The spelling of each special token, by id."""
+        added = self.backend.get_added_tokens_decoder()
+        return {token_id: added[token_id].content for token_id in sorted(added) if added[token_id].special}
 
     @cached_property
-    def _special_token_pattern(self) -> re.Pattern[str] | None:
-        if not self._special_tokens:
-            return None
-        return re.compile("|".join(re.escape(token) for token in self._special_tokens.values()))
+    def _is_reserved(self) -> np.ndarray:
+        """For each id, whether no text may produce it. That holds for all special tokens but the unknown one."""
+        is_reserved = np.zeros(self.vocabulary.size, bool)
+        is_reserved[list(self._special_tokens.keys() - {self.vocabulary.unknown_id})] = True
+        return is_reserved
+
+    @cached_property
+    def _backend_without_special_tokens(self) -> tokenizers.Tokenizer:
+        backend = self._new_backend()
+        # A token of one character stays, because that character could not be spelled without it.
+        special_tokens.hide_from_model(backend, {token for token in self._special_tokens.values() if len(token) > 1})
+        return backend
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """The text of these token ids, with special tokens spelled out."""
-        return self.backend.decode(np.asarray(ids).tolist(), skip_special_tokens=False)
-
-
-def _find_end_token(backend: tokenizers.Tokenizer) -> str:
-    for token in _COMMON_END_TOKENS:
-        if backend.token_to_id(token) is not None:
-            return token
-    return END
+        return token_text.decode(self.backend, np.asarray(ids).tolist())
 
 
 def _split_at_word_ends(text: str) -> Iterator[str]:
@@ -214,20 +260,33 @@ def of_ids(size: int) -> Tokenizer:
 
 
 def from_file(file: Place, end_id: int | None = None) -> Tokenizer:
-    """Load another tool's tokenizer.json. Without `end_id`, the end token is recognised by its spelling."""
-    if not file.exists():
-        raise UserError(f"data.tokenizer: {file} does not exist. Give bpe, char, byte, none, a {FILE} or a hub name.")
-    backend = _parse(file.read().decode("utf-8-sig", errors="replace"), origin=file)
+    """Load another tool's tokenizer.json. Without `end_id`, the end token is the one that its folder declares."""
+    backend = read_backend(file)
     end = None if end_id is None else backend.id_to_token(end_id)
+    if end is None and file.name == FILE:
+        end = special_tokens.declared_end_token(file.parent)
     return Tokenizer.adapt(backend, end)
 
 
 def from_name(name: str) -> Tokenizer:
     """Load a tokenizer by the path of its tokenizer.json, the path of a folder with one, or its name on the hub."""
+    file, revision = locate(name)
+    tokenizer = from_file(file)
+    tokenizer.revision = revision
+    return tokenizer
+
+
+def locate(name: str) -> tuple[Place, str | None]:
+    """The tokenizer.json that a name stands for, and the hub commit if it had to be downloaded."""
     if hub.is_hub_name(name):
-        folder, revision = hub.download(name, FILE)
-        tokenizer = from_file(Place.of(folder) / FILE)
-        tokenizer.revision = revision
-        return tokenizer
+        folder, revision = hub.download(name, FILE, *special_tokens.DECLARING_FILES)
+        return Place.of(folder) / FILE, revision
     place = Place.of(name)
-    return from_file(place / FILE if place.is_folder() else place)
+    return (place / FILE if place.is_folder() else place), None
+
+
+def read_backend(file: Place) -> tokenizers.Tokenizer:
+    """Parse another tool's tokenizer.json as it is."""
+    if not file.exists():
+        raise UserError(f"data.tokenizer: {file} does not exist. Give bpe, char, byte, none, a {FILE} or a hub name.")
+    return _parse(file.read().decode("utf-8-sig", errors="replace"), origin=file)
