@@ -1,6 +1,7 @@
 """A run folder, which holds all that a run produces and all that it needs to resume.
 
 run.json       the run's id and identity, written once
+attempt.json   the run's length and data set, and how its latest start ended
 config.yaml    the settings of the latest start, usable as a recipe
 metrics.jsonl  the metrics log
 samples.jsonl  text that the model generated during training
@@ -15,10 +16,10 @@ from __future__ import annotations
 
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from raylm.artifacts.attempt import Attempt, State, now
 from raylm.artifacts.checkpoints import SHUFFLE_KEY, Checkpoints
 from raylm.artifacts.metrics_log import read_records
 from raylm.errors import RaylmError, UserError, check_version
@@ -32,6 +33,9 @@ VERSION = 1
 RECORD = "run.json"
 DATA_KEY = "data"  # The key of the data's hash in an identity.
 FINGERPRINT_KEY = "yardstick"  # The key of `Job.validation_fingerprint()` in run.json, as the format spells it.
+# The version of the rules by which files are read as documents, in run.json and sweep.json. Without the key, it is 1.
+READING_KEY = "reading"
+READING = 2
 RUN_ID_DIGITS = 12
 MAX_SIBLINGS_COMPARED = 200  # Each one costs a read, which is slow on an object store.
 
@@ -90,6 +94,18 @@ class Run:
     def is_completed(self) -> bool:
         return self.report.get("status") == "completed"
 
+    @property
+    def attempt(self) -> Attempt:
+        return Attempt(self.place)
+
+    def state(self) -> State:
+        """Whether the run is running, stopped, crashed, diverged or completed, and why."""
+        state = self.attempt.state()
+        report = self.report
+        if not report:
+            return state
+        return replace(state, status=report["status"], reason=report.get("reason", ""))
+
     def record(self) -> dict[str, Any] | None:
         """The content of run.json, or None if there is no run here."""
         if not (self.place / RECORD).exists():
@@ -117,19 +133,23 @@ class Run:
 
     def open(self, job: Job) -> None:
         """Make the folder ready for the job to start or resume. The caller must hold the folder's lock."""
+        from raylm.data.loader import BatchLoader  # It imports NumPy, which looking at a run does not need.
+
         self.check(job.identity)
         if self.record() is None:
             record = {
                 "format": FORMAT,
                 "version": VERSION,
                 "id": uuid.uuid4().hex[:RUN_ID_DIGITS],
-                "created": datetime.now(UTC).isoformat(timespec="seconds"),
+                "created": now(),
                 "identity": job.identity,
                 FINGERPRINT_KEY: job.validation_fingerprint(),
                 SHUFFLE_KEY: job.shuffle_shards,
+                READING_KEY: READING,
             }
             (self.place / RECORD).write_json(record)
         self.config_file.write(job.config.to_yaml().encode())
+        self.attempt.begin([job.dataset.path], steps=BatchLoader(job.dataset, job.config).steps)
 
         # Clear what an earlier attempt left: the report of a divergence, and files that were half written.
         self.report_file.remove()

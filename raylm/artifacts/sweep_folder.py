@@ -1,6 +1,7 @@
 """The folder of a sweep, and the ranking of its trials.
 
     sweep.json    the sweep's identity and the state of every trial; a resumed sweep goes on from this file
+    attempt.json  the number of trials, their data sets, and how the latest start ended
     trials.csv    a row for each trial, the best first
     best.yaml     a copy of the best trial's recipe
     trial-000/    an ordinary run folder for each trial
@@ -11,10 +12,11 @@ trials.csv and best.yaml are derived from sweep.json whenever it is saved.
 from __future__ import annotations
 
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from raylm.artifacts.run import Run, differences
+from raylm.artifacts.attempt import Attempt, State
+from raylm.artifacts.run import READING, READING_KEY, Run, differences
 from raylm.errors import UserError, check_version
 from raylm.storage import Place
 
@@ -59,6 +61,7 @@ class SweepFolder:
     metric: str
     sign: int  # +1 to minimise the metric, -1 to maximise it.
     trials: list[Trial] = field(default_factory=list)
+    reading: int | None = READING  # It is None for a sweep that began before this was recorded.
 
     @classmethod
     def at(cls, place: Place) -> SweepFolder | None:
@@ -68,7 +71,14 @@ class SweepFolder:
         record = (place / RECORD).read_json()
         check_version("sweep folder", place, record["version"], VERSION)
         trials = [Trial(**fields) for fields in record["trials"]]
-        return cls(place, identity=record["identity"], metric=record["metric"], sign=record["sign"], trials=trials)
+        return cls(
+            place,
+            identity=record["identity"],
+            metric=record["metric"],
+            sign=record["sign"],
+            trials=trials,
+            reading=record.get(READING_KEY),
+        )
 
     @classmethod
     def open(cls, place: Place, identity: dict[str, Any], metric: str, sign: int) -> SweepFolder:
@@ -84,6 +94,18 @@ class SweepFolder:
         if changes:
             raise UserError(f"{place} holds another sweep: {'; '.join(changes)}. Choose another run.dir.")
         return existing
+
+    @property
+    def attempt(self) -> Attempt:
+        return Attempt(self.place)
+
+    def state(self) -> State:
+        """Return whether the sweep is running, stopped, crashed or completed, and why."""
+        state = self.attempt.state()
+        was_not_recorded = state.status == "stopped" and state.started is None
+        if was_not_recorded and self.best() and all(trial.status != "unfinished" for trial in self.trials):
+            return replace(state, status="completed", reason="")
+        return state
 
     def run(self, trial: Trial) -> Run:
         return Run(self.place / trial.name)
@@ -160,6 +182,8 @@ class SweepFolder:
             "sign": self.sign,
             "trials": [asdict(trial) for trial in self.trials],
         }
+        if self.reading is not None:
+            record[READING_KEY] = self.reading
         (self.place / RECORD).write_json(record)
 
         if self.trials:

@@ -58,6 +58,11 @@ def train_to_end(job: Job, fence: Fence, train: Train, listener: Listener, stop:
     """Train to the run's last step, or raise `Stopped` or `Diverged`. `fence` is that of the run folder's lock."""
     job = replace(job, fence=fence, started_at=time.time())
     job.run.open(job)
+    with job.run.attempt.recording_end(fence):
+        _train(job, train, listener, stop)
+
+
+def _train(job: Job, train: Train, listener: Listener, stop: threading.Event) -> None:
     with tracking(job, listener) as tracked_listener:
         try:
             finished = train(job, tracked_listener, stop)

@@ -8,6 +8,7 @@ A holder that was cut off for that long may still be running. So the lease is fe
 each renewal, and whoever writes to the folder on its behalf first checks its `Fence`.
 """
 
+import fcntl
 import os
 import socket
 import threading
@@ -32,6 +33,7 @@ LEASE_SECONDS = 45.0  # How long a lease lasts. It spans several renewals, so th
 RACE_SECONDS = 0.3  # How long a new holder waits to see whether another process overwrites its lease.
 LEASE_BYTES = 512
 START_TIME_TOLERANCE = 2.0  # A process's start time follows from the boot time, which is known only roughly.
+PROBE_SECONDS = 0.25  # `is_locked` holds a file lock for an instant. Whoever wants that lock waits this long for it.
 RETRY_SECONDS = 0.5  # How often `locked_in_turn` tries again.
 
 Lease = dict[str, Any]  # The content of a lease file: "token", "host", "pid", "started" and "renewed".
@@ -100,28 +102,43 @@ def locked_in_turn(folder: Place) -> Iterator[Fence]:
         yield fence
 
 
-def is_locked(folder: Place) -> bool:
-    """Return whether a live process holds the folder's lock."""
-    if not folder.is_local:
-        lease = _read_lease(folder / LOCK)
-        if lease is None:
-            return False
-        if _is_from_this_machine(lease):
-            return _is_running(lease)
-        # A wrong yes does no harm here, so a lease that looks fresh by this machine's clock is believed.
-        return abs(time.time() - float(lease["renewed"])) < LEASE_SECONDS or _is_renewed(folder / LOCK, lease)
+def is_locked(folder: Place, *, wait: bool = True) -> bool:
+    """Return whether a live process holds the folder's lock. This writes nothing.
+
+    A lease from another machine may look expired only because the clocks differ. With `wait`, such a lease is watched
+    until that is known.
+    """
+    if folder.is_local:
+        return _is_file_locked(folder / LOCK)
+    lease = _read_lease(folder / LOCK)
+    if lease is None:
+        return False
+    if _is_from_this_machine(lease):
+        return _is_running(lease)
+    # A wrong yes does no harm here, so a lease that looks fresh by this machine's clock is believed.
+    looks_fresh = abs(time.time() - float(lease["renewed"])) < LEASE_SECONDS
+    return looks_fresh or (wait and _is_renewed(folder / LOCK, lease))
+
+
+def _is_file_locked(file: Place) -> bool:
+    """filelock's lock is exclusive and needs write access. A shared one lets anyone ask, and many at the same time."""
     try:
-        with locked(folder):
-            return False
-    except Busy:
-        return True
+        handle = file.open()
+    except FileNotFoundError:
+        return False
+    with handle:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:  # Either it is held, or the filesystem has no flock, and then the file itself is the lock.
+            return True
+    return False
 
 
 @contextmanager
 def _hold_file_lock(folder: Place) -> Iterator[Fence]:
     folder.make_folder()
     try:
-        lock = filelock.FileLock((folder / LOCK).path, thread_local=False).acquire(blocking=False)
+        lock = filelock.FileLock((folder / LOCK).path, thread_local=False).acquire(timeout=PROBE_SECONDS)
     except filelock.Timeout:
         raise Busy(folder) from None
     except OSError as error:

@@ -32,6 +32,10 @@ class Datasets:
     def first(self) -> Dataset:
         return next(iter(self.prepared.values()))
 
+    @property
+    def paths(self) -> list[str]:
+        return sorted({dataset.path for dataset in self.prepared.values()})
+
     def get_or_prepare(self, builder: JobBuilder, mapper: Mapper = map) -> Dataset:
         data_settings = builder.config.data.model_dump_json(exclude=_LOADING_SETTINGS)
         key = f"{data_settings} {builder.config.train.init_from}"  # Initial weights bring their own tokenizer.

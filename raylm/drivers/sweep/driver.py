@@ -22,7 +22,7 @@ from raylm.settings import recipe
 from raylm.settings.config import seconds_in
 from raylm.settings.space import Space
 from raylm.storage import Place, digest, storage_root
-from raylm.storage.lock import locked
+from raylm.storage.lock import Fence, locked
 from raylm.terminal import cell, command, facts, plural, say, short, show, table
 
 LIVE_ROWS = 20  # The table that is redrawn during a sweep must fit on a screen.
@@ -46,12 +46,14 @@ def sweep(space: Space) -> SweepFolder:
         identity = sweep_identity(space, datasets)
         default_name = f"sweep-{space.name}-{digest(identity)[:_DIGEST_CHARACTERS]}"
         place = Place.of(base.run.dir or str(storage_root() / "runs" / default_name))
-        with locked(place):
+        with locked(place) as fence:
             folder = SweepFolder.open(place, identity, metric=space.metric, sign=space.sign)
             _announce(folder)
-            _run_trials(space, folder, datasets, cluster)
-
-    _show_summary(folder)
+            folder.save()
+            folder.attempt.begin(datasets.paths, trials=max(space.size, len(folder.points())) * space.sweep.seeds)
+            with folder.attempt.recording_end(fence):
+                _run_trials(space, folder, datasets, cluster, fence)
+                _show_summary(folder)
     return folder
 
 
@@ -63,7 +65,7 @@ def _announce(folder: SweepFolder) -> None:
     say(f"Resuming the sweep {folder.place}: {len(ended)} trials are over.")
 
 
-def _run_trials(space: Space, folder: SweepFolder, datasets: Datasets, cluster: Cluster) -> None:
+def _run_trials(space: Space, folder: SweepFolder, datasets: Datasets, cluster: Cluster, fence: Fence) -> None:
     on_trial_end = partial(_save_and_announce, folder)
     points = pending_points(space, folder, datasets, on_trial_end)
     first_point = next(points, None)
@@ -98,7 +100,9 @@ def _run_trials(space: Space, folder: SweepFolder, datasets: Datasets, cluster: 
     if stop.is_set():
         raise Stopped(f"Stopped. The same command resumes {folder.place}.")
     if out_of_time.is_set():
-        say(f"The budget of {space.sweep.time} is spent. The same command would go on.")
+        message = f"The budget of {space.sweep.time} is spent. The same command would go on."
+        folder.attempt.end(fence, "stopped", message)
+        say(message)
 
 
 @contextmanager
