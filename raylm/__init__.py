@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from raylm.results.model import Model
     from raylm.settings.config import Config
     from raylm.settings.sampling import Sampling
+    from raylm.terminal import quiet
     from raylm.vocabulary import Vocabulary
 
 # Each public name is imported from its module on first use, so that `import raylm` does not wait for torch.
@@ -32,16 +33,19 @@ _NAMES_BY_MODULE = {
     "raylm.drivers.planning": ["Plan"],
     "raylm.results.model": ["Model"],
     "raylm.artifacts.run": ["Run"],
+    "raylm.terminal": ["quiet"],
     "raylm.vocabulary": ["Vocabulary"],
 }
 __all__ = [
     "Batch", "Cache", "Check", "Config", "Dataset", "Diverged", "Family", "Group", "Model", "Outcome", "Plan",
     "RaylmError", "Run", "Sampling", "Stopped", "StorageError", "UserError", "Vocabulary",
-    "check", "evaluate", "export", "load", "plan", "prepare", "pretrain", "report", "stop", "sweep",
+    "check", "evaluate", "export", "load", "plan", "prepare", "pretrain", "quiet", "report", "stop", "sweep",
 ]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("raylm")
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             return getattr(importlib.import_module(module), name)

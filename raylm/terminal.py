@@ -4,11 +4,13 @@ Corpora, prompts and file names may contain anything, so rich's markup is off an
 """
 
 import html
+import importlib
 import re
 import shlex
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.table import Table
@@ -16,8 +18,23 @@ from rich.text import Text
 
 T = TypeVar("T")
 
-progress_console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-result_console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+IN_NOTEBOOK = Console().is_jupyter
+
+
+class _Console(Console):
+    def __init__(self, stderr: bool = False) -> None:
+        # In a notebook, rich would make a separate block of each line, so it is told to write plain text.
+        super().__init__(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True, force_jupyter=False)
+
+    @property
+    def is_terminal(self) -> bool:
+        """Bars and live tables are drawn only where this is true."""
+        return super().is_terminal and not self.quiet and not IN_NOTEBOOK
+
+
+progress_console = _Console(stderr=not IN_NOTEBOOK)  # A notebook shows standard error in red.
+result_console = _Console()
+_alert_console = _Console(stderr=True)
 
 MIN_NAME_WIDTH = 10  # In `facts`, so that the values of consecutive calls line up.
 UNWRAPPED_WIDTH = 1000  # Wide enough that rich does not wrap a table's cells.
@@ -33,13 +50,55 @@ def printable(text: object) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
+def quiet(enabled: bool = True, *, show_results: bool = False) -> AbstractContextManager[object]:
+    """Print only warnings and errors from now on, or, in a `with` statement, until the block ends.
+
+        with raylm.quiet():
+            run = raylm.pretrain("gpt-tiny")
+
+    Args:
+        enabled: False ends the quiet mode.
+        show_results: Still print the summary at the end of a run or a sweep.
+    """
+    restore = ExitStack()
+    for console, is_quiet in ((progress_console, enabled), (result_console, enabled and not show_results)):
+        restore.callback(setattr, console, "quiet", console.quiet)
+        console.quiet = is_quiet
+    return restore
+
+
 def say(message: str, style: str = "") -> None:
-    """Print a message to standard error."""
+    """Print a message about progress, unless the quiet mode is on."""
     progress_console.print(Text(printable(message), style))
 
 
+def alert(message: str, style: str = "") -> None:
+    """Print a message to standard error, even in the quiet mode."""
+    # Only the console that draws a bar can print above it.
+    console = progress_console if progress_console.is_terminal else _alert_console
+    console.print(Text(printable(message), style))
+
+
 def warn(message: str) -> None:
-    say(f"Warning: {message}", "yellow")
+    alert(f"Warning: {message}", "yellow")
+
+
+class ProgressLine:
+    """Progress where no bar can be drawn. A log file gets a line for each update, and a notebook rewrites one line."""
+
+    def __init__(self) -> None:
+        self._display: Any = None
+
+    def update(self, message: str) -> None:
+        if not IN_NOTEBOOK or progress_console.quiet:
+            say(message)
+            return
+        content = {"text/plain": printable(message)}
+        if self._display is None:
+            # IPython is no dependency of raylm, but every notebook has it.
+            self._display = importlib.import_module("IPython.display").display(content, raw=True, display_id=True)
+        else:
+            self._display.update(content, raw=True)
 
 
 def facts(pairs: Mapping[str, object], console: Console = progress_console) -> None:
@@ -83,8 +142,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 def show(grid: Table, console: Console = result_console) -> None:
     """Print a table. In a log file or a pipe, it is as wide as its content."""
-    if not console.is_terminal:
-        console = Console(file=console.file, width=UNWRAPPED_WIDTH)
+    if not console.is_terminal and not console.quiet:
+        console = Console(file=console.file, width=UNWRAPPED_WIDTH, force_terminal=False, force_jupyter=False)
     console.print(grid)
 
 
@@ -143,9 +202,10 @@ def tracked(items: Iterable[T], label: str, total: int) -> Iterator[T]:
 
         yield from track(items, label, total, console=progress_console, transient=True)
         return
+    line = ProgressLine()
     last_line_time = time.monotonic()
     for done, item in enumerate(items, start=1):
         if time.monotonic() - last_line_time > PROGRESS_LINE_SECONDS:
-            say(f"{label}: {done:,} of {total:,}")
+            line.update(f"{label}: {done:,} of {total:,}")
             last_line_time = time.monotonic()
         yield item

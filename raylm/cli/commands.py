@@ -1,22 +1,16 @@
-"""The command line. Its commands call the functions of `raylm.api` and print their results.
+"""The commands. Each calls a function of `raylm.api` and prints its result. Its docstring is its text in `--help`."""
 
-The exit status is 0 for success, 2 for a mistake in the settings or the input, 130 after a request to stop, and 1 for
-any other failure. A command's docstring is its text in `--help`.
-"""
-
-import io
 import json
-import signal
 import sys
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from raylm import api
-from raylm.errors import RaylmError, Stopped
+import raylm
+from raylm import api, terminal
+from raylm.errors import RaylmError
 from raylm.settings import gpus, recipe
 from raylm.settings.section import flatten
 from raylm.storage import Place
@@ -37,7 +31,7 @@ Settings = Annotated[
         metavar="[RECIPE] [key=value]...",
         help=(
             f"A built-in recipe or a YAML or JSON file (the default is {recipe.DEFAULT}), "
-            "followed by settings to override, such as train.steps=100."
+            "followed by settings to override, such as train.steps=100 or --train.steps 100."
         ),
     ),
 ]
@@ -47,7 +41,7 @@ ModelPath = Annotated[
 AsJSON = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
-def _recipe_first(words: list[str] | None) -> list[str]:
+def recipe_first(words: list[str] | None) -> list[str]:
     """Return the words with the default recipe in front, unless they already start with a recipe."""
     if not words:
         return [recipe.DEFAULT]
@@ -63,13 +57,33 @@ def _print_text(text: str) -> None:
     print(printable(text) if sys.stdout.isatty() else text)
 
 
+def _print_version(is_given: bool) -> None:
+    if is_given:
+        print(f"raylm {raylm.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    context: typer.Context,
+    quiet: Annotated[
+        bool, Option("--quiet", "-q", help="Print only results, warnings and errors. It may also follow the command.")
+    ] = False,
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print raylm's version.")
+    ] = False,
+) -> None:
+    if quiet:
+        context.with_resource(terminal.quiet(show_results=True))
+
+
 @app.command()
 def pretrain(settings: Settings = None) -> None:
     """Prepare the data if needed, then train a model.
 
     Run the same command again to resume from the latest checkpoint.
     """
-    api.pretrain(*_recipe_first(settings))
+    api.pretrain(*recipe_first(settings))
 
 
 @app.command()
@@ -81,7 +95,7 @@ def prepare(
     as_json: AsJSON = False,
 ) -> None:
     """Tokenize and pack a corpus, unless it is already cached."""
-    words = _recipe_first(settings)
+    words = recipe_first(settings)
     dataset = api.prepare(*words)
     # These are imported late, to keep `--help` and errors in the settings quick.
     from raylm.data.loader import first_sequences
@@ -110,7 +124,7 @@ def plan(
 
     This shows its parameters, FLOPs, memory, tokens and epochs, and the optimizer's parameter groups.
     """
-    planned = api.plan(*_recipe_first(settings), gpu=gpu, mfu=mfu)
+    planned = api.plan(*recipe_first(settings), gpu=gpu, mfu=mfu)
     if as_json:
         _print_json(asdict(planned))
         return
@@ -270,20 +284,3 @@ def recipes(name: Annotated[str | None, Argument(metavar="[RECIPE]", help="The r
         print(built_in[name].read_text(encoding="utf-8"), end="")
     else:
         print(recipe.load(name).to_yaml(), end="")
-
-
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Run a command, and turn a `RaylmError` into a message and an exit status."""
-    # Treat SIGTERM like Ctrl-C, so that the code that cleans up runs in both cases.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # Escape the characters that the output's encoding lacks, as Python already does on standard error.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(arguments, prog_name="raylm")
-    except Stopped as error:
-        say(str(error))
-        sys.exit(error.exit_status)
-    except RaylmError as error:
-        say(f"Error: {error}", "red")
-        sys.exit(error.exit_status)
