@@ -26,6 +26,7 @@ VERSION = 2
 MANIFEST = "manifest.json"
 UNSEALED = f"its {MANIFEST} is missing or damaged"
 SHUFFLE_KEY = "shuffle_shards"  # The key of `Job.shuffle_shards`, here and in run.json.
+MICRO_BATCHES_KEY = "depends_on_micro_batches"  # The key of that field of `Job`, in run.json.
 RAY_INDEX = "checkpoint_manager_snapshot.json"  # In the run folder. `ray.train.Result.from_path` reads it.
 
 # The files of format 1.

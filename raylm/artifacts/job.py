@@ -28,6 +28,8 @@ class Job:
     origin: ModelFolder | None = None  # The weights that `train.init_from` or `train.resume_from` names.
     # How many shards are shuffled together. It is None, which means all, for a run that began before there was a limit.
     shuffle_shards: int | None = None
+    # Whether other micro-batches would change more than rounding; see `raylm.drivers.micro_batching`.
+    depends_on_micro_batches: bool = False
     fence: Fence | None = None  # Proof that the driver still holds the run folder.
     started_at: float = field(default_factory=time.time)  # When the command began to train this job.
 

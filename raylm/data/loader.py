@@ -5,6 +5,7 @@ The loader keeps no position. A batch is a function of the settings and the step
 
 import math
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -169,6 +170,37 @@ class BatchLoader:
                 for start in range(0, len(tokens), BINCOUNT_BLOCK):
                     counts += np.bincount(tokens[start : start + BINCOUNT_BLOCK], minlength=vocab_size)
         return counts
+
+
+class TrainedSequence(NamedTuple):
+    """One sequence of a step's batch."""
+
+    source: str  # Its name in the mixture. It is empty for a plain corpus.
+    epoch: int  # The pass over its source in which it was drawn, from 1.
+    ids: list[int]
+    text: str  # With its end markers.
+
+
+def sequences_of_step(dataset: Dataset, config: Config, shuffle_shards: int | None, step: int) -> list[TrainedSequence]:
+    """What a step trains on, in the order of its batch. Steps count from 1, as in the metrics log.
+
+    The other arguments are the fields of the run's `Job`, so that a stored run's own order is used.
+    """
+    dataset.fetch()
+    loader = BatchLoader(dataset, config, shuffle_shards)
+    if not 1 <= step <= loader.steps:
+        raise UserError(f"This run has no step {step:,}. Its steps are numbered from 1 to {loader.steps:,}.")
+
+    start = (step - 1) * config.train.batch_size
+    draws = loader.order.draws(start).tolist()
+    batch = []
+    for source, index in loader.order.take(start, config.train.batch_size):
+        sequences = loader.training[source]
+        ids = sequences[index]
+        epoch = draws[source] // len(sequences) + 1
+        draws[source] += 1
+        batch.append(TrainedSequence(loader.sources[source], epoch, ids.tolist(), dataset.tokenizer.decode(ids)))
+    return batch
 
 
 def first_sequences(dataset: Dataset, config: Config, count: int) -> list[str]:

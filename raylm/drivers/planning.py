@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from raylm.data.build import prepare
 from raylm.data.dataset import Dataset
 from raylm.data.loader import BatchLoader
+from raylm.drivers import micro_batching
 from raylm.drivers.jobs import JobBuilder
 from raylm.drivers.monitor import format_epochs
 from raylm.drivers.sizing import ASSUMED_MFU, Sizing
@@ -144,7 +145,10 @@ def plan(config: Config, gpu: GPU | None = None, mfu: float | None = None) -> Pl
         epochs=epochs,
         groups=groups,
     )
-    return _on_hardware(planned, Sizing(config, blueprint, gpu), mfu or ASSUMED_MFU)
+    is_fixed = micro_batching.must_be_fixed(blueprint)
+    if is_fixed:
+        config = micro_batching.with_fixed_size(config)
+    return _on_hardware(planned, Sizing(config, blueprint, gpu, is_fixed), mfu or ASSUMED_MFU)
 
 
 def _on_hardware(planned: Plan, sizing: Sizing, mfu: float) -> Plan:
@@ -154,7 +158,7 @@ def _on_hardware(planned: Plan, sizing: Sizing, mfu: float) -> Plan:
         planned,
         workers=sizing.workers,
         idle_workers=idle_workers,
-        idle_reason=sizing.config.worker_limit().reason if idle_workers else None,
+        idle_reason=sizing.worker_limit.reason if idle_workers else None,
         precision=sizing.precision,
         parallel=sizing.config.train.parallel,
         is_large=planned.parameters > MAX_CPU_PARAMETERS or micro_batch_tokens > MAX_CPU_MICRO_BATCH_TOKENS,

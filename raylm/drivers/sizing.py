@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 from raylm.errors import UserError
 from raylm.models.blueprint import Blueprint
-from raylm.settings.config import Config
+from raylm.settings.config import Config, WorkerLimit
 from raylm.settings.gpus import GPU
 from raylm.training import simulation
 from raylm.training.hardware import MIXED_PRECISIONS
@@ -30,6 +30,7 @@ class Sizing:
     config: Config
     blueprint: Blueprint
     gpu: GPU | None
+    depends_on_micro_batches: bool = False
     _counted: dict[tuple[int, int], simulation.StepCounts] = field(default_factory=dict)
 
     @property
@@ -51,13 +52,17 @@ class Sizing:
         return 1 if workers == "auto" else max(1, workers)
 
     @property
+    def worker_limit(self) -> WorkerLimit:
+        return self.config.worker_limit()
+
+    @property
     def workers(self) -> int:
-        return min(self.requested_workers, self.config.worker_limit().workers)
+        return min(self.requested_workers, self.worker_limit.workers)
 
     @property
     def sequences_per_worker(self) -> int:
         train = self.config.train
-        if train.micro_batch_size and self.config.has_fixed_micro_batches:
+        if train.micro_batch_size and self.depends_on_micro_batches:
             micro_batches = math.ceil(train.batch_size / train.micro_batch_size / self.workers)
             return min(train.batch_size, micro_batches * train.micro_batch_size)
         return math.ceil(train.batch_size / self.workers)

@@ -5,7 +5,7 @@ override any other method, and training calls them in this order:
 
     at the start    accelerate, parameter_groups (with hidden_matrices and input_tables), initial_state
     for each step   updates, begin_step
-                    for each update: objective on each micro-batch, the optimizer, after_update
+                    for each update: separate_sequences and objective on each micro-batch, the optimizer, after_update
                     after_step, training_metrics
     to evaluate     evaluate on each micro-batch, evaluation_metrics
     to sample       generate
@@ -200,6 +200,14 @@ class Family(nn.Module):
         default is no state.
         """
         return {}
+
+    def separate_sequences(self, seeds: np.ndarray) -> None:
+        """Make the next `objective` treat each sequence alone, so that the micro-batches do not change the result.
+
+        `seeds` [batch] has a seed for each sequence of the micro-batch, from which to compute noise such as dropout's;
+        see `raylm.models.dropout`. If a family still draws from torch's random state or mixes its sequences, raylm
+        finds that out, fixes the size of its micro-batches, and does not call this.
+        """
 
     def objective(self, batch: Batch, state: State) -> Outcome:
         """Run the forward pass on one micro-batch, and return what to minimise as a sum over its targets.

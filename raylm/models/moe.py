@@ -81,7 +81,8 @@ class Router(nn.Module):
         elif settings.router_bias == "select":
             self.register_buffer("bias", torch.zeros(settings.experts))
 
-    def forward(self, x: Tensor) -> Routing:
+    def forward(self, x: Tensor, sequences: int = 1) -> Routing:
+        """Route x [tokens, width]. The balance loss is a mean over this many sequences, each balanced by itself."""
         settings = self.settings
         logit_bias = self.bias if settings.router_bias == "logit" else None
         with full_precision(x):
@@ -92,17 +93,21 @@ class Router(nn.Module):
         chosen_scores = scores.gather(1, chosen)
         weights = settings.route_scale * chosen_scores / (chosen_scores.sum(1, keepdim=True) + ROUTING_EPS)
 
-        loads = torch.zeros_like(scores).scatter_(1, chosen, 1.0).sum(0)
+        is_chosen = torch.zeros_like(scores).scatter_(1, chosen, 1.0)
         if settings.balance == "normalized":
             # Otherwise the router could lower the loss just by shrinking all scores. Perfect balance then gives 1.
             scores = settings.experts * scores / scores.sum(1, keepdim=True)
-        load_fractions = loads / chosen.numel()
-        balance = (load_fractions * scores.mean(0)).sum()
-        return Routing(chosen=chosen, weights=weights, loads=loads, balance=balance)
+        loads = is_chosen.unflatten(0, (sequences, -1)).sum(1)  # [sequences, experts]
+        load_fractions = loads / (chosen.numel() // sequences)
+        mean_scores = scores.unflatten(0, (sequences, -1)).mean(1)
+        balance = (load_fractions * mean_scores).sum(1).mean()
+        return Routing(chosen=chosen, weights=weights, loads=loads.sum(0), balance=balance)
 
 
 class Experts(nn.Module):
     """The mixture-of-experts layer, which takes the place of a block's MLP."""
+
+    balances_each_sequence = False  # If not, the balance loss is taken over the whole micro-batch.
 
     def __init__(self, settings: MoESettings) -> None:
         super().__init__()
@@ -119,7 +124,7 @@ class Experts(nn.Module):
         The result of `choose_mixer` may take the place of `only`.
         """
         tokens = x.flatten(0, 1)
-        routing = self.router(tokens)
+        routing = self.router(tokens, len(x)) if self.balances_each_sequence else self.router(tokens)
         mix = only if callable(only) else _SortedMixer(self.routed, only)
 
         y = mix(tokens, routing.chosen, routing.weights).view_as(x)
@@ -279,12 +284,17 @@ class MoE(Family):
                 expert.requires_grad_(index == active)
         return True
 
+    def separate_sequences(self, seeds: np.ndarray) -> None:
+        """Use DeepSeek-V3's sequence-wise balance loss."""
+        for layer in self.expert_layers:
+            layer.balances_each_sequence = True
+
     def objective(self, batch: Batch, state: State) -> Outcome:
         """The objective is the cross-entropy plus `balance_weight` times the balance losses of all layers."""
         features, routings = self.trunk(batch.inputs, only=self.active)
         objective, loss = head_loss(features, self.head.weight, batch.targets, compile=self.compiled is not None)
 
-        # The balance loss is one number for the whole micro-batch. Multiplying it by the number of targets makes it a
+        # The balance loss is a mean over sequences of one length. Multiplying it by the number of targets makes it a
         # sum over them, as the training loop expects.
         target_count = (batch.targets != IGNORED).sum()
         balance = torch.stack([routing.balance for routing in routings]).sum() * target_count

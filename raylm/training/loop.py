@@ -57,7 +57,7 @@ class TrainingLoop:
             has_stored_weights = found is not None or job.origin is not None
             self.parallel = parallelize(job.blueprint, job.config, process_group, for_loading=has_stored_weights)
             self.model = self.parallel.model
-            self.train_step = TrainStep(self.parallel)
+            self.train_step = TrainStep(self.parallel, job.depends_on_micro_batches)
             self.checkpointer = Checkpointer(job, self.train_step, logger, on_saved=hooks.saved)
             self.progress = self.checkpointer.restore(found)
         keep_gloo_from_preempting()  # The checkpointer and FSDP have made groups of their own by now.

@@ -75,7 +75,8 @@ class StepResult:
 class TrainStep:
     """Holds a model with its optimizer, and trains it one step at a time."""
 
-    def __init__(self, parallel: Parallel) -> None:
+    def __init__(self, parallel: Parallel, depends_on_micro_batches: bool = False) -> None:
+        """`depends_on_micro_batches` is that of `Job`."""
         model = parallel.model
         config = parallel.config
         process_group = parallel.process_group
@@ -88,12 +89,13 @@ class TrainStep:
         self.parameters = list(model.parameters())
         self.optimizer = Optimizer(model, config.optim, process_group)
         self.counters = Counters()
+        self.depends_on_micro_batches = depends_on_micro_batches
 
         # Every rank holds the carried state of the whole batch, so a run can resume at any world size.
         self.state = model.initial_state(config.train.batch_size)
 
         sizes = (config.train.batch_size, config.train.micro_batch_size)
-        may_shrink = not config.has_fixed_micro_batches
+        may_shrink = not depends_on_micro_batches
         self.slices = process_group.split_batch(*sizes, may_shrink=may_shrink)
         self.real_passes = len(self.slices)
 
@@ -180,7 +182,7 @@ class TrainStep:
             # The gradients are averaged over the ranks. Multiplying by the world size turns that into a sum.
             scale = weight * self._loss_scale * self.process_group.world_size / update.target_count
 
-            self._seed_dropout(step, update_index, part.start)
+            self._seed_noise(step, update_index, part)
             with self.parallel.gradient_sync(enabled=index == len(self.slices) - 1):
                 with self.parallel.autocast():
                     outcome = self.parallel.objective(batch, state)
@@ -189,11 +191,14 @@ class TrainStep:
             next_states.append({name: tensor.detach() for name, tensor in outcome.state.items()})
         return sums, next_states
 
-    def _seed_dropout(self, step: int, update_index: int, first_sequence: int) -> None:
-        """Seed torch from the micro-batch's position in the run, so that it does not matter which rank has it."""
-        entropy = [self.config.train.seed, DROPOUT_STREAM, step, update_index, first_sequence]
-        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+    def _seed_noise(self, step: int, update_index: int, part: slice) -> None:
+        """Seed torch and each sequence from their position in the run, so it does not matter which rank has them."""
+        entropy = [self.config.train.seed, DROPOUT_STREAM, step, update_index]
+        seed = int(np.random.SeedSequence([*entropy, part.start]).generate_state(1)[0])
         hardware.default_generator(self.device).manual_seed(seed)
+        if not self.depends_on_micro_batches:
+            seeds = np.random.SeedSequence(entropy).generate_state(self.config.train.batch_size)
+            self.model.separate_sequences(seeds[part].astype(np.int64))
 
     @property
     def _loss_scale(self) -> float:
