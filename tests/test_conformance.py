@@ -111,8 +111,11 @@ def test_it_trains_in_mixed_precision_and_with_muon(workshop, family, changes):
 def test_compiling_changes_only_rounding(workshop, family):
     changes = FP64 | WITHOUT_NOISE.get(family, {}) | {"train.steps": 4, "train.micro_batch_size": None}
     torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
     compiled, plain = (workshop.train(family, changes | {"train.compile": on}) for on in (True, False))
     assert column(compiled) == pytest.approx(column(plain), abs=1e-7)
+    # torch's autograd cache can crash the process, so no graph may go into it or come out of it.
+    assert not [event for event in torch._dynamo.utils.counters["aot_autograd"] if "cache" in event]
 
 
 @pytest.mark.parametrize("family", CAUSAL)

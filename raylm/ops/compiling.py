@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._functorch import config as functorch_config
 
 from raylm.ops import onednn
 from raylm.ops.trials import Trial, TrialSetup
@@ -24,7 +25,11 @@ def compile_function(
     def call(*arguments: Any, **keywords: Any) -> Any:
         # Under DDP, the compiler cuts a graph at each gradient bucket so that communication can overlap with it.
         # raylm compiles one block at a time, which overlaps already, so the cuts would only prevent fusion.
-        with torch._dynamo.config.patch(optimize_ddp=False):
+        without_cuts = torch._dynamo.config.patch(optimize_ddp=False)
+        # Saving a graph to the autograd cache reads freed memory if the graph returns a view of a batched product, and
+        # so crashes now and then (`_unsafe_view_ViewMeta` in torch 2.13). Compiled kernels have a cache of their own.
+        without_autograd_cache = functorch_config.patch(enable_autograd_cache=False)
+        with without_cuts, without_autograd_cache:
             return compiled(*arguments, **keywords)
 
     return call
