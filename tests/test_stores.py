@@ -302,3 +302,13 @@ def test_rays_own_result_opens_a_run_whose_checkpoints_were_pruned(workshop):
     result = Result.from_path(run.path)
     assert result.checkpoint.path == run.checkpoints.of(12).place.path
     assert result.metrics == run.metrics[-1]
+
+
+def test_a_wrong_endpoint_is_not_waited_for_because_its_buckets_namesake_answered(s3, monkeypatch):
+    reachable = Place.of(s3("file"))
+    assert not reachable.exists()
+    monkeypatch.setattr(outages, "FIRST_CONTACT_SECONDS", 0)
+    monkeypatch.setattr(outages, "warn", pytest.fail)  # It announces a long wait.
+    wrong = Place(reachable.path, "s3", "endpoint_override=127.0.0.1:9&scheme=http&region=us-east-1")
+    with pytest.raises(StorageError, match="Cannot reach"):
+        wrong.exists()

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable
 from typing import BinaryIO, TypeVar
-from urllib.parse import quote
+from urllib.parse import parse_qsl, quote
 
 import pyarrow as pa
 from pyarrow import fs
@@ -42,7 +42,9 @@ class ObjectStore:
     """One bucket."""
 
     def __init__(self, scheme: str, bucket: str, options: str) -> None:
-        self.name = f"{scheme}://{bucket}"
+        # Buckets of one name on two servers are two stores: that one has answered says nothing of the other.
+        endpoint = dict(parse_qsl(options)).get("endpoint_override")
+        self.name = f"{scheme}://{bucket}" + (f" at {endpoint}" if endpoint else "")
         # In gs://anonymous@bucket, the part before the bucket is for the URI only. pyarrow's paths lack it.
         self._user = bucket[: bucket.rfind("@") + 1]
         self.is_gcs = scheme in ("gs", "gcs")
