@@ -16,7 +16,13 @@ from raylm.settings.families import ModelSettings, OwnSettings
 from raylm.terminal import warn
 
 ORIGIN_KEYS = ("train.init_from", "train.resume_from")
-_PREFIXES_A_BRANCH_MAY_CHANGE = (*(f"train.{key}" for key in LENGTHS), *ORIGIN_KEYS, "train.eval_rows", "optim.")
+_PREFIXES_A_BRANCH_MAY_CHANGE = (
+    *(f"train.{key}" for key in LENGTHS),
+    *ORIGIN_KEYS,
+    "train.eval_rows",
+    "train.micro_batch_size",
+    "optim.",
+)
 
 
 def find_origin(config: Config) -> ModelFolder | None:

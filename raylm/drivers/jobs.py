@@ -27,7 +27,7 @@ from raylm.data.build import prepare
 from raylm.data.chunk_counts import chunk_counts
 from raylm.data.dataset import Dataset
 from raylm.data.tokenizer import Tokenizer
-from raylm.drivers import continuing
+from raylm.drivers import continuing, micro_batching
 from raylm.drivers.provenance import collect_provenance
 from raylm.errors import UserError
 from raylm.models.blueprint import Blueprint
@@ -96,7 +96,8 @@ class JobBuilder:
             run = Run(Place.of(self.config.run.dir))
             # The data is not known yet, so assume for now that it is what the stored run used.
             stored_identity = (run.record() or {}).get("identity", {})
-            run.check(self.identity() | {DATA_KEY: stored_identity.get(DATA_KEY)})
+            known_later = {key: stored_identity.get(key) for key in (DATA_KEY, micro_batching.IDENTITY_KEY)}
+            run.check(self.identity() | known_later)
 
     def prepare(self, mapper: prepare.Mapper) -> Dataset:
         """Tokenize the corpus into shards, unless the cache has them."""
@@ -118,7 +119,7 @@ class JobBuilder:
             if self.config.train.resume_from:
                 continuing.check_branch(self.origin, identity)
         run = Run(self._run_folder(name, identity))
-        return Job(
+        job = Job(
             config=self.config,
             run=run,
             dataset=dataset,
@@ -128,6 +129,7 @@ class JobBuilder:
             origin=self.origin,
             shuffle_shards=self._shuffle_shards(run),
         )
+        return micro_batching.settle(job, lambda identity: self._run_folder(name, identity))
 
     def _shuffle_shards(self, run: Run) -> int | None:
         """A run that exists keeps its order of sequences, and so does a branch of it."""

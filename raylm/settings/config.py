@@ -194,8 +194,8 @@ class TrainSettings(Section):
     """The global batch size: the number of sequences in a step, over all workers."""
     micro_batch_size: Count | None = None
     """The number of sequences in one forward and backward pass. Lower it to save memory; gradients are accumulated.
-    The default is a worker's whole part of the batch. Where it does not change the result, raylm makes micro-batches
-    smaller so that all workers get equal work."""
+    The default is a worker's whole part of the batch. raylm makes micro-batches smaller so that all workers get equal
+    work. It changes only rounding, except in [some families of your own](training.md#steps-batches-and-workers)."""
     seed: Natural = 0
     """The random seed for the initial weights, dropout and masks."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
@@ -395,16 +395,11 @@ class Config(Section):
             raise ValueError("train.parallel=fsdp cannot shard the state of optim.name=adamw8bit. Use adamw or muon.")
         return self
 
-    @property
-    def has_fixed_micro_batches(self) -> bool:
-        """Whether micro-batches must have exactly the size that is set, because another would change the result."""
-        return self.train.micro_batch_size is not None and self.model.depends_on_micro_batches()
-
-    def worker_limit(self) -> WorkerLimit:
-        """Return the most workers that can all get work in a step."""
+    def worker_limit(self, depends_on_micro_batches: bool = False) -> WorkerLimit:
+        """Return the most workers that can all get work in a step. The argument is that of `Job`."""
         batch_size = self.train.batch_size
         micro_batch_size = self.train.micro_batch_size
-        if micro_batch_size and micro_batch_size > 1 and self.has_fixed_micro_batches:
+        if micro_batch_size and micro_batch_size > 1 and depends_on_micro_batches:
             micro_batches = math.ceil(batch_size / micro_batch_size)
             reason = (
                 f"train.micro_batch_size={micro_batch_size} cuts a batch into {plural(micro_batches, 'part')}, and "
