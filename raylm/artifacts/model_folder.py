@@ -5,6 +5,7 @@ model.safetensors  the weights
 tokenizer.json     the tokenizer
 provenance.json    how the model was made
 family.py          the source code, if the family is a user's own
+published.json     the original files of the published model that the weights descend from, if any
 
 A checkpoint serves as one too, although in format 2 its weights are in parts.
 `raylm.training.weights` writes these files and loads the weights, since that needs torch.
@@ -15,11 +16,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import TypeAdapter
+
+from raylm.artifacts.published import Published
 from raylm.data import tokenizer
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError, check_version
 from raylm.models.blueprint import Blueprint
-from raylm.settings.families import parse_model_settings
+from raylm.settings.families import Length, OwnSettings, parse_model_settings
 from raylm.storage import Place
 from raylm.vocabulary import Vocabulary
 
@@ -29,6 +33,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 PROVENANCE = "provenance.json"
 SOURCE = "family.py"
+PUBLISHED = "published.json"
 
 
 @dataclass(frozen=True)
@@ -45,16 +50,62 @@ class ModelFolder:
         config = (place / CONFIG).read_json()
         if not isinstance(config, dict) or config.get("format") != FORMAT:
             return None  # It may be another library's config.json.
-        check_version("model folder", place, config["version"], VERSION)
-        for name in (PROVENANCE, tokenizer.FILE):
+        try:
+            check_version("model folder", place, config["version"], VERSION)
+            return cls._read(place, config)
+        except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
+            reason = f"{type(error).__name__}: {str(error).splitlines()[0]}"
+            raise UserError(
+                f"The model folder {place} has a damaged file ({reason}). Restore it from a copy."
+            ) from None
+
+    @classmethod
+    def _read(cls, place: Place, config: dict[str, Any]) -> ModelFolder:
+        settings = parse_model_settings(dict(config["model"]))
+        is_own_family = isinstance(settings, OwnSettings)
+        for name in (PROVENANCE, tokenizer.FILE, *([SOURCE] if is_own_family else [])):
             if not (place / name).exists():
                 raise UserError(f"The model folder {place} lacks its {name}. Copy the whole folder.")
 
-        source = (place / SOURCE).read().decode() if (place / SOURCE).exists() else None
-        settings = parse_model_settings(config["model"])
-        vocabulary = Vocabulary(**config["vocabulary"])
-        blueprint = Blueprint(settings, vocabulary, config["seq_len"], source)
-        return cls(place, blueprint, provenance=(place / PROVENANCE).read_json())
+        provenance = dict((place / PROVENANCE).read_json())
+        published_files = None
+        if (place / PUBLISHED).exists():
+            published_files = TypeAdapter(dict[str, str]).validate_python((place / PUBLISHED).read_json())
+        seq_len = TypeAdapter(Length).validate_python(config["seq_len"])
+        longest = TypeAdapter(Length).validate_python(max([seq_len, *map(_seq_len_of, phases(provenance))]))
+        blueprint = Blueprint(
+            settings,
+            TypeAdapter(Vocabulary).validate_python(config["vocabulary"]),
+            seq_len,
+            source=(place / SOURCE).read().decode() if is_own_family else None,
+            published_files=published_files,
+            earlier_seq_len=longest if longest > seq_len else None,
+        )
+        return cls(place, blueprint, provenance)
+
+    @property
+    def longest_seq_len(self) -> int:
+        """The length of the longest sequences that these weights were trained on, in any phase."""
+        return self.blueprint.earlier_seq_len or self.blueprint.seq_len
+
+    @property
+    def published(self) -> Published | None:
+        files = self.blueprint.published_files
+        return None if files is None else Published(files)
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.read(self.place, self.blueprint.vocabulary)
+
+
+def phases(provenance: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """The provenance of each run that the weights went through, with the earliest first. That may be an import."""
+    found = []
+    while provenance:
+        found.append(provenance)
+        provenance = provenance.get("earlier_phase")
+    return found[::-1]
+
+
+def _seq_len_of(phase: dict[str, Any]) -> int:
+    """An import has the length at its top level, if at all, and a run has it among its settings."""
+    return phase.get("seq_len") or phase.get("settings", {}).get("data", {}).get("seq_len", 0)

@@ -17,7 +17,9 @@ from typing import Any
 import torch
 
 from raylm.artifacts.model_folder import CONFIG, PROVENANCE, WEIGHTS, ModelFolder
-from raylm.convert import rwkv_layout, transformers_layout
+from raylm.artifacts.published import CARD, Published
+from raylm.convert import destination, rwkv_layout, transformers_files, transformers_layout
+from raylm.convert.local_paths import without_local_paths
 from raylm.convert.model_card import model_card
 from raylm.data.tokenizer import FILE as TOKENIZER_FILE
 from raylm.data.tokenizer import Tokenizer
@@ -26,13 +28,15 @@ from raylm.models.family import Family
 from raylm.storage import Place, to_json
 from raylm.training.weights import load_model, write_tensors
 
-MODEL_CARD = "README.md"
+RWKV_WEIGHTS = "model.pth"
 CHECKED_POSITIONS = 64
 TOLERANCE = 1e-4
 TYPICAL_MAX_LOGIT = 10.0  # Above this, the tolerance grows with the logits, as float32's rounding error does.
 
 # Tokenizers tend to disagree on repeated spaces, digits, non-Latin scripts, and text that spells a special token.
 _TOKENIZER_PROBE = "Once upon a time,  it's 2024!\n\tİstanbul 宋词 🙂 <|endoftext|> "
+
+_FLOAT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 _TRANSFORMERS_LAYOUTS: dict[str, Callable[[Any], transformers_layout.ConfigAndWeights]] = {
     "gpt": transformers_layout.from_gpt,
@@ -55,29 +59,30 @@ torch.save(logits, logits_file)
 def export(folder: ModelFolder, target: Place) -> float:
     """Write the export, and return the largest difference between its logits in its library and those in raylm."""
     library = _library_for(folder.blueprint.settings.family)
-    if target.exists() and (not target.is_folder() or target.children()):
-        raise UserError(f"{target} exists already. Choose a new folder.")
+    destination.check_is_free(target)
     if not importlib.util.find_spec(library):
         raise UserError(f"An export is checked by loading it in {library}. Install that, or raylm's extra `export`.")
 
     model = load_model(folder).float()
     tokenizer = folder.tokenizer()
+    published = folder.published
+    provenance = without_local_paths(folder.provenance)
     length = min(CHECKED_POSITIONS, model.context or CHECKED_POSITIONS)
     token_ids = torch.randint(tokenizer.vocabulary.size, (1, length), generator=torch.Generator().manual_seed(0))
 
-    with target.publishing(MODEL_CARD) as draft, torch.no_grad():
+    with destination.filling(target, seal=RWKV_WEIGHTS if library == "rwkv" else CONFIG) as draft, torch.no_grad():
         our_logits = model(token_ids)[0]  # [length, padded vocabulary]
         if library == "rwkv":
             _write_for_rwkv(draft, model, tokenizer)
             their_logits = _logits_in_rwkv(draft, token_ids)
         else:
-            _write_for_transformers(draft, model, tokenizer, padded_vocab_size=our_logits.shape[-1])
-            _check_tokenizer_in_transformers(draft, tokenizer)
+            _write_for_transformers(draft, model, tokenizer, folder, padded_vocab_size=our_logits.shape[-1])
             their_logits = _logits_in_transformers(draft, token_ids)
+            _check_tokenizer_in_transformers(draft, tokenizer, model.settings.document_start_id(), published)
         difference = _check_logits(our_logits, their_logits, library)
 
-        (draft / PROVENANCE).write_bytes(to_json(folder.provenance))
-        (draft / MODEL_CARD).write_text(model_card(model, folder.provenance, library), encoding="utf-8")
+        (draft / PROVENANCE).write_bytes(to_json(provenance))
+        (draft / CARD).write_text(model_card(model, provenance, published, library), encoding="utf-8")
     return difference
 
 
@@ -97,37 +102,35 @@ def _check_logits(ours: torch.Tensor, theirs: torch.Tensor, library: str) -> flo
     return difference
 
 
-def _write_for_transformers(folder: Path, model: Family, tokenizer: Tokenizer, padded_vocab_size: int) -> None:
+def _write_for_transformers(
+    draft: Path, model: Family, tokenizer: Tokenizer, folder: ModelFolder, padded_vocab_size: int
+) -> None:
     config, weights = _TRANSFORMERS_LAYOUTS[model.settings.family](model)
-    end_id = tokenizer.vocabulary.end_id
-    special_ids = {"bos_token_id": end_id, "eos_token_id": end_id}
-    generation_config = special_ids | {
-        "do_sample": True,
-        "top_k": 0,
-        "pad_token_id": end_id,
-        "suppress_tokens": model.never_sampled(padded_vocab_size) or None,
-    }
-    tokenizer_config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": tokenizer.decode([end_id]),
-        "model_max_length": model.context,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "split_special_tokens": True,  # As in training, text that spells a special token stays text.
-        "clean_up_tokenization_spaces": False,
-    }
-    (folder / CONFIG).write_bytes(to_json(config | special_ids | {"pad_token_id": None, "dtype": "float32"}))
-    (folder / "generation_config.json").write_bytes(to_json(generation_config))
-    (folder / "tokenizer_config.json").write_bytes(to_json(tokenizer_config))
-    (folder / TOKENIZER_FILE).write_bytes(tokenizer.definition.encode())
-    write_tensors(weights, folder / WEIGHTS)
+    if folder.published:
+        original_dtype = _FLOAT_TYPES.get(str(folder.provenance.get("dtype")))  # Only an import has this key.
+        if original_dtype:
+            weights = {name: tensor.to(original_dtype) for name, tensor in weights.items()}
+        files = transformers_files.of_published(folder.published, is_float32=original_dtype is None)
+    else:
+        files = transformers_files.of_trained(config, model, tokenizer, padded_vocab_size)
+
+    for name, content in files.items():
+        (draft / name).parent.mkdir(exist_ok=True)
+        (draft / name).write_bytes(content)
+    write_tensors(weights, draft / WEIGHTS)
 
 
-def _check_tokenizer_in_transformers(folder: Path, tokenizer: Tokenizer) -> None:
+def _check_tokenizer_in_transformers(
+    folder: Path, tokenizer: Tokenizer, start_id: int | None, published: Published | None
+) -> None:
     import transformers
 
+    their_tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if published:
+        return  # These are the original files, so it is enough that they load.
     probe = _TOKENIZER_PROBE if tokenizer.vocabulary.is_text else "0 0"
-    their_tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
-    if their_tokenizer(probe, verbose=False).input_ids != tokenizer.backend.encode(probe).ids:
+    start = [] if start_id is None else [start_id]
+    if their_tokenizer(probe, verbose=False).input_ids != start + tokenizer.backend.encode(probe).ids:
         raise RaylmError("The exported tokenizer gives other token ids in transformers, so nothing was written.")
 
 
@@ -135,12 +138,14 @@ def _logits_in_transformers(folder: Path, token_ids: torch.Tensor) -> torch.Tens
     import transformers
 
     transformers.logging.disable_progress_bar()
-    their_model = transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
-    return their_model(token_ids).logits[0]
+    their_model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, trust_remote_code=False
+    )
+    return their_model.eval()(token_ids).logits[0]
 
 
 def _write_for_rwkv(folder: Path, model: Any, tokenizer: Tokenizer) -> None:
-    torch.save(rwkv_layout.from_rwkv7(model), folder / "model.pth")
+    torch.save(rwkv_layout.from_rwkv7(model), folder / RWKV_WEIGHTS)
     if tokenizer.vocabulary.is_text:
         (folder / TOKENIZER_FILE).write_bytes(tokenizer.definition.encode())
 

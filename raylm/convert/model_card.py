@@ -1,22 +1,27 @@
-"""The README.md of an export: what the model is, how it was trained, and how to load it."""
+"""The README.md of an export: what the model is, how it was trained, and how to load it.
+
+A model folder may come from anyone, so each value from its provenance is written as a number or as inline code.
+"""
 
 import json
+import re
 from typing import Any
 
-from raylm.artifacts.model_folder import PROVENANCE
+import yaml
+
+from raylm.artifacts.model_folder import PROVENANCE, phases
+from raylm.artifacts.published import CARD, Published
 from raylm.models.family import Family
-from raylm.storage import Place
+
+ORIGINAL_CARD = "ORIGINAL_README.md"  # The name of a published model's own card in an export.
 
 _TEMPLATE = """\
 ---
-library_name: {library}
-pipeline_tag: text-generation
-tags: [raylm]
----
+{metadata}---
 
 # A {family} language model of {parameters:,} parameters
 
-It was only pretrained: it continues its input, follows no instructions, and can repeat what its corpus holds.
+{description}
 Documents end with the id {end_id}. `{provenance_file}` has the settings and package versions.
 
 ## Training
@@ -30,11 +35,22 @@ Documents end with the id {end_id}. `{provenance_file}` has the settings and pac
 ```
 """
 
+_PLAIN_METADATA = re.compile(r"[\w./:@+-]+")
+_LICENSE_LINE = re.compile(r"^(license(?:_name|_link)?): *(\S+)\s*$", re.MULTILINE)
+
 _TRANSFORMERS_USAGE = """\
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 tokenizer, model = AutoTokenizer.from_pretrained("."), AutoModelForCausalLM.from_pretrained(".")
 prompt = tokenizer({prompt!r}, return_tensors="pt")
+print(tokenizer.decode(model.generate(**prompt, max_new_tokens=20)[0]))"""
+
+_CHAT_USAGE = """\
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer, model = AutoTokenizer.from_pretrained("."), AutoModelForCausalLM.from_pretrained(".")
+messages = [{"role": "user", "content": "Hello"}]
+prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 print(tokenizer.decode(model.generate(**prompt, max_new_tokens=20)[0]))"""
 
 _RWKV_USAGE = """\
@@ -48,42 +64,74 @@ logits, state = RWKV("model", "cpu fp32").forward([0, 1], None)"""
 _USAGE_BY_LIBRARY = {"transformers": _TRANSFORMERS_USAGE, "rwkv": _RWKV_USAGE}
 
 
-def model_card(model: Family, provenance: dict[str, Any], library: str) -> str:
-    history = [f"{number}. {_describe_phase(phase)}" for number, phase in enumerate(_phases(provenance), start=1)]
-    prompt = "The" if model.vocabulary.is_text else "0"
+def model_card(model: Family, provenance: dict[str, Any], published: Published | None, library: str) -> str:
+    all_phases = phases(provenance)
+    history = [f"{number}. {_describe_phase(phase)}" for number, phase in enumerate(all_phases, start=1)]
+    metadata = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["raylm"]}
+    if published:
+        metadata |= _inherited_metadata(all_phases[0] if all_phases else {}, published)
+
+    usage = _USAGE_BY_LIBRARY[library].format(prompt="The" if model.vocabulary.is_text else "0")
     return _TEMPLATE.format(
-        library=library,
+        metadata=yaml.safe_dump(metadata, sort_keys=False),
         family=model.settings.family,
         parameters=model.parameter_count(),
+        description=_describe_model(all_phases, published),
         end_id=model.vocabulary.end_id,
         provenance_file=PROVENANCE,
         history="\n".join(history),
-        usage=_USAGE_BY_LIBRARY[library].format(prompt=prompt),
+        usage=_CHAT_USAGE if published and published.has_chat_template else usage,
     )
 
 
-def _phases(provenance: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """The provenance of each run that these weights went through, with the earliest first."""
-    if not provenance:
-        return []
-    return [*_phases(provenance["earlier_phase"]), provenance]
+def _inherited_metadata(first_phase: dict[str, Any], published: Published) -> dict[str, str]:
+    """The original's licence, and its name if it is on the hub. A value that could hold markup is left out."""
+    _, _, rest = published.files.get(CARD, "").partition("---")
+    front_matter, _, _ = rest.partition("\n---")
+    metadata = {key: value.strip("\"'") for key, value in _LICENSE_LINE.findall(front_matter)}
+    if first_phase.get("revision"):
+        metadata["base_model"] = str(first_phase.get("published_as")).partition("@")[0]
+    return {key: value for key, value in metadata.items() if _PLAIN_METADATA.fullmatch(value)}
+
+
+def _describe_model(all_phases: list[dict[str, Any]], published: Published | None) -> str:
+    if not any("published_as" in phase for phase in all_phases):
+        return (
+            "It was only pretrained: it continues its input, follows no instructions, and can repeat what its corpus "
+            "holds."
+        )
+
+    if len(all_phases) == 1:
+        sentences = ["It is a published model with its weights unchanged."]
+    else:
+        sentences = ["It is a published model that was trained further, which may have changed how it behaves."]
+    sentences.append("The original's licence and limits apply.")
+    if published and published.has_chat_template:
+        sentences.append("It has the original's chat template.")
+    if published and CARD in published.files:
+        sentences.append(f"The original's card is [{ORIGINAL_CARD}]({ORIGINAL_CARD}).")
+    return " ".join(sentences)
 
 
 def _describe_phase(phase: dict[str, Any]) -> str:
     if "published_as" in phase:
-        return f"The published model {_inline_code(phase['published_as'])}, revision {phase['revision'] or 'unknown'}."
+        revision = f", revision {_inline_code(phase['revision'])}" if phase.get("revision") else ""
+        return f"The published model {_inline_code(phase['published_as'])}{revision}."
 
-    data = phase["settings"]["data"]
-    sources = data["path"] or list(data["mixture"])
-    if isinstance(sources, str):
-        sources = [sources]
-    corpus = ", ".join(_inline_code(Place.of(source).name) for source in sources)
-    loss = "" if phase["val_loss"] is None else f", to a validation loss of {phase['val_loss']:.4f}"
-    return f"{phase['step']:,} steps over {phase['tokens']:,} tokens of {corpus}{loss}."
+    try:
+        data = phase["settings"]["data"]
+        sources = data["path"] or list(data["mixture"])
+        corpus = ", ".join(map(_inline_code, [sources] if isinstance(sources, str) else sources))
+        # Each of these formats takes only a number.
+        loss = "" if phase["val_loss"] is None else f", to a validation loss of {phase['val_loss']:.4f}"
+        return f"{phase['step']:,d} steps over {phase['tokens']:,.0f} tokens of {corpus}{loss}."
+    except (KeyError, TypeError, ValueError):
+        return "Training of which the provenance has no readable record."
 
 
-def _inline_code(text: str) -> str:
-    """Any text as Markdown code. The fence is longer than any run of backticks, and JSON escapes line breaks."""
+def _inline_code(value: object) -> str:
+    """Anything as Markdown code. The fence is longer than any run of backticks, and JSON escapes line breaks."""
+    text = str(value)
     fence = "`" * (text.count("`") + 1)
-    escaped = json.dumps(text, ensure_ascii=False)[1:-1]
+    escaped = json.dumps(text, ensure_ascii=False)[1:-1].encode(errors="backslashreplace").decode()
     return f"{fence} {escaped} {fence}"

@@ -3,6 +3,8 @@
 raylm                      transformers            direction
 gpt, model.style=gpt2      GPT2LMHeadModel         both
 gpt, model.style=llama     LlamaForCausalLM        both
+  with model.qkv_bias      Qwen2ForCausalLM        both
+  with model.qk_norm       Qwen3ForCausalLM        both
 gpt, model.style=modern    NanoChatForCausalLM     export
 moe                        DeepseekV3ForCausalLM   export
 """
@@ -14,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raylm.convert.transformers_config import LLAMA3_KEYS
 from raylm.errors import UserError
 from raylm.models.gpt import GPT, mlp_width
 from raylm.models.moe import MoE, uses_yarn
@@ -22,9 +25,6 @@ from raylm.settings.families import GPTSettings
 Weights = dict[str, Tensor]
 ConfigAndWeights = tuple[dict[str, Any], Weights]  # The content of config.json and of model.safetensors.
 
-# The defaults of transformers' LlamaConfig, for a config.json that leaves them out.
-LLAMA_ROPE_BASE = 10000.0
-LLAMA_NORM_EPS = 1e-6
 MOE_NORM_EPS = 1e-6  # The `moe` family has no setting for it.
 
 # Each table maps parts of our parameter names to theirs. They are replaced in this order, and "^" means the start.
@@ -50,6 +50,8 @@ _LLAMA = {
     "attention.k.": "self_attn.k_proj.",
     "attention.v.": "self_attn.v_proj.",
     "attention.out.": "self_attn.o_proj.",
+    "attention.q_norm.": "self_attn.q_norm.",
+    "attention.k_norm.": "self_attn.k_norm.",
     "gate.": "gate_proj.",
     "up.": "up_proj.",
     "down.": "down_proj.",
@@ -69,28 +71,6 @@ _DEEPSEEK = _LLAMA | {
     "shared.": "shared_experts.",
 }
 
-# Each table maps our settings to the keys of their config.json.
-_GPT2_CONFIG_KEYS = {
-    "width": "n_embd",
-    "layers": "n_layer",
-    "heads": "n_head",
-    "context": "n_positions",
-    "mlp_width": "n_inner",
-    "norm_eps": "layer_norm_epsilon",
-    "tied": "tie_word_embeddings",
-}
-_LLAMA_CONFIG_KEYS = {
-    "width": "hidden_size",
-    "layers": "num_hidden_layers",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "mlp_width": "intermediate_size",
-    "norm_eps": "rms_norm_eps",
-    "context": "max_position_embeddings",
-    "bias": "attention_bias",
-    "tied": "tie_word_embeddings",
-}
-
 
 def renamed(name: str, replacements: Mapping[str, str]) -> str:
     """Their name for one of our parameters. A part matches only at the start of the name or after a dot."""
@@ -100,18 +80,14 @@ def renamed(name: str, replacements: Mapping[str, str]) -> str:
     return name
 
 
-def _head_size(settings: GPTSettings) -> int:
-    return settings.width // settings.heads
-
-
 def _kv_heads(settings: GPTSettings) -> int:
     return settings.kv_heads or settings.heads
 
 
 def _split_qkv(fused: Tensor, settings: GPTSettings) -> tuple[Tensor, ...]:
     """Split the weight or bias of our fused projection into those for queries, keys and values."""
-    kv_width = _kv_heads(settings) * _head_size(settings)
-    return fused.split([settings.heads * _head_size(settings), kv_width, kv_width])
+    kv_width = _kv_heads(settings) * settings.channels_per_head
+    return fused.split([settings.heads * settings.channels_per_head, kv_width, kv_width])
 
 
 def _rotary_order(heads: int, head_size: int, style: str) -> Tensor:
@@ -124,6 +100,11 @@ def _rotary_order(heads: int, head_size: int, style: str) -> Tensor:
     if style == "modern":
         pairs = pairs.flip(2)
     return pairs.transpose(1, 2).flatten()
+
+
+def _is_qk_norm(our_name: str) -> bool:
+    """Such a weight has an entry for each channel of a head, so it is permuted like those channels."""
+    return ".q_norm." in our_name or ".k_norm." in our_name
 
 
 def _is_conv1d(gpt2_name: str) -> bool:
@@ -167,7 +148,7 @@ def _repeat_kv_heads(fused: Tensor, settings: GPTSettings) -> Tensor:
     """GPT-2 has no grouped-query attention, but a copy of each key and value head for each query head is equivalent."""
     parts = []
     for part in _split_qkv(fused, settings):
-        heads = part.unflatten(0, (-1, _head_size(settings)))
+        heads = part.unflatten(0, (-1, settings.channels_per_head))
         parts.append(heads.repeat_interleave(settings.heads // len(heads), dim=0))
     return torch.cat(parts).flatten(0, 1)
 
@@ -182,6 +163,7 @@ def _gpt2_config(model: GPT) -> dict[str, Any]:
         "n_head": settings.heads,
         "n_inner": mlp_width(settings),
         "n_positions": model.context,
+        "n_ctx": model.context,  # llama.cpp's converter reads this key.
         "layer_norm_epsilon": settings.norm_eps,
         "activation_function": "gelu" if settings.gelu == "exact" else "gelu_new",
         "embd_pdrop": settings.dropout,
@@ -193,8 +175,8 @@ def _gpt2_config(model: GPT) -> dict[str, Any]:
 def _rotary_weights(model: GPT) -> Weights:
     """The weights for Llama or NanoChat, which have separate projections for queries, keys and values."""
     settings = model.settings
-    query_order = _rotary_order(settings.heads, _head_size(settings), settings.style)
-    key_order = _rotary_order(_kv_heads(settings), _head_size(settings), settings.style)
+    query_order = _rotary_order(settings.heads, settings.channels_per_head, settings.style)
+    key_order = _rotary_order(_kv_heads(settings), settings.channels_per_head, settings.style)
     weights = {}
     for name, tensor in model.state_dict().items():
         if ".qkv." in name:
@@ -202,18 +184,48 @@ def _rotary_weights(model: GPT) -> Weights:
             weights[name.replace("qkv", "q")] = query[query_order]
             weights[name.replace("qkv", "k")] = key[key_order]
             weights[name.replace("qkv", "v")] = value
+        elif _is_qk_norm(name):
+            weights[name] = tensor[_rotary_order(1, settings.channels_per_head, settings.style)]
         else:
             weights[name] = tensor
     replacements = _LLAMA if settings.style == "llama" else _NANOCHAT
     return {renamed(name, replacements): tensor for name, tensor in weights.items()}
 
 
+def _rotary_class(settings: GPTSettings) -> str:
+    """The name of the class in transformers, without "ForCausalLM". In lower case, it is the `model_type`."""
+    if settings.style == "modern":
+        return "NanoChat"
+    has_only_qkv_bias = settings.qkv_bias and not settings.bias
+    if has_only_qkv_bias and settings.qk_norm:
+        raise UserError("transformers has no class with both model.qkv_bias and model.qk_norm. Use raylm.load instead.")
+    if has_only_qkv_bias:
+        return "Qwen2"
+    if settings.qk_norm:
+        return "Qwen3"
+    if settings.width % settings.heads:
+        raise UserError("transformers' Llama needs a model.width that model.heads divides. Use raylm.load instead.")
+    return "Llama"
+
+
+def _rope_config(base: float, scaling: dict[str, Any] | None) -> dict[str, Any]:
+    """Transformers 5 reads the first key. Transformers 4, vLLM and llama.cpp's converter read the other two."""
+    return {
+        "rope_parameters": (scaling or {"rope_type": "default"}) | {"rope_theta": base},
+        "rope_theta": base,
+        "rope_scaling": scaling,
+    }
+
+
 def _rotary_config(model: GPT) -> dict[str, Any]:
     settings = model.settings
-    is_llama = settings.style == "llama"
+    class_name = _rotary_class(settings)
+    scaling = None
+    if settings.rope_factor:
+        scaling = {"rope_type": "llama3"} | {theirs: getattr(settings, ours) for ours, theirs in LLAMA3_KEYS.items()}
     config: dict[str, Any] = {
-        "architectures": ["LlamaForCausalLM" if is_llama else "NanoChatForCausalLM"],
-        "model_type": "llama" if is_llama else "nanochat",
+        "architectures": [f"{class_name}ForCausalLM"],
+        "model_type": class_name.lower(),
         "hidden_size": settings.width,
         "num_hidden_layers": settings.layers,
         "num_attention_heads": settings.heads,
@@ -222,11 +234,12 @@ def _rotary_config(model: GPT) -> dict[str, Any]:
         "max_position_embeddings": model.context,
         "rms_norm_eps": settings.norm_eps,
         "attention_bias": settings.bias,
-        "rope_parameters": {"rope_type": "default", "rope_theta": settings.rope_base},
-        "rope_theta": settings.rope_base,  # Transformers 4, and the tools that follow it, read this key.
+        **_rope_config(settings.rope_base, scaling),
     }
-    if not is_llama:
+    if settings.style == "modern":
         config["final_logit_softcapping"] = settings.logit_cap
+    else:
+        config |= {"head_dim": settings.channels_per_head, "hidden_act": "silu"}
     return config
 
 
@@ -258,9 +271,9 @@ def _deepseek_weights(model: MoE) -> Weights:
 
 def _deepseek_config(model: MoE) -> dict[str, Any]:
     settings = model.settings
-    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": settings.rope_base}
+    scaling = None
     if uses_yarn(settings, model.seq_len):
-        rope |= {
+        scaling = {
             "rope_type": "yarn",
             "factor": settings.yarn_factor,
             "original_max_position_embeddings": settings.yarn_seq_len,
@@ -288,6 +301,11 @@ def _deepseek_config(model: MoE) -> dict[str, Any]:
         "n_group": 1,
         "topk_group": 1,
         "norm_topk_prob": True,
+        # Transformers assumes these four values. vLLM reads them, and has other defaults or none.
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+        "moe_layer_freq": 1,
+        "hidden_act": "silu",
         "q_lora_rank": settings.q_rank or None,
         "kv_lora_rank": settings.kv_rank,
         "qk_nope_head_dim": settings.plain_head_size,
@@ -296,58 +314,28 @@ def _deepseek_config(model: MoE) -> dict[str, Any]:
         "max_position_embeddings": model.seq_len,
         "rms_norm_eps": MOE_NORM_EPS,
         "rope_interleave": True,
-        "rope_parameters": rope,
+        **_rope_config(settings.rope_base, scaling),
     }
 
 
-def gpt_settings(config: Mapping[str, Any]) -> GPTSettings:
-    """Our settings for the config.json of a published GPT-2 or Llama. An error gives the reason why there are none."""
-    if _require(config, "model_type", "gpt2", "llama") == "gpt2":
-        values = _gpt2_base_settings(config)
-        config_keys = _GPT2_CONFIG_KEYS
-    else:
-        values = _llama_base_settings(config)
-        config_keys = _LLAMA_CONFIG_KEYS
-    values |= {ours: config[theirs] for ours, theirs in config_keys.items() if theirs in config}
-    return GPTSettings.checked(values)
-
-
-def _gpt2_base_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    _require(config, "scale_attn_weights", True)
-    _require(config, "scale_attn_by_inverse_layer_idx", False)
-    activation = _require(config, "activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu")
-    return {"style": "gpt2", "bias": True, "gelu": "exact" if activation == "gelu" else "tanh", "tied": True}
-
-
-def _llama_base_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    _require(config, "hidden_act", "silu")
-    _require(config, "mlp_bias", False)
-    _require(config, "head_dim", config["hidden_size"] // config["num_attention_heads"], None)
-
-    # Each of these lookups tries the key of transformers 5 first, and then an older one.
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    rope_base = rope.get("rope_theta", config.get("rope_theta", LLAMA_ROPE_BASE))
-    if rope_type != "default":
-        raise UserError(f"it scales its rotary positions ({rope_type}), which raylm's gpt does not")
-    return {"style": "llama", "rope_base": rope_base, "tied": False, "norm_eps": LLAMA_NORM_EPS}
-
-
-def _require(config: Mapping[str, Any], key: str, *allowed: Any) -> Any:
-    """The value of `key`, which must be one of `allowed`. The first of those is the default."""
-    value = config.get(key, allowed[0])
-    if value not in allowed:
-        raise UserError(f"its {key} is {value}, and raylm's gpt has only {' or '.join(map(str, allowed))}")
-    return value
+def resolve_tying(weights: Weights, settings: GPTSettings) -> tuple[Weights, GPTSettings]:
+    """Treat tied weights as transformers does: either of the two serves for both, and two that differ stay untied."""
+    head = weights.get("lm_head.weight")
+    if not settings.tied or head is None:
+        return weights, settings
+    names = ("transformer.wte.weight", "wte.weight") if settings.style == "gpt2" else ("model.embed_tokens.weight",)
+    embedding = next((weights[name] for name in names if name in weights), None)
+    if embedding is None:
+        return weights | {names[0]: head}, settings
+    return weights, settings.model_copy(update={"tied": torch.equal(embedding, head)})
 
 
 def to_gpt(weights: Weights, model: GPT) -> Weights:
-    """A published model's weights in float32, under the names of `model`, which may be on the meta device."""
+    """A published model's weights, under the names of `model`, which may be on the meta device."""
     settings = model.settings
     ours = {}
     for name in model.state_dict():
-        tensor = _read_gpt2(weights, name) if settings.style == "gpt2" else _read_llama(weights, name, settings)
-        ours[name] = tensor.float()
+        ours[name] = _read_gpt2(weights, name) if settings.style == "gpt2" else _read_llama(weights, name, settings)
     return ours
 
 
@@ -359,10 +347,12 @@ def _read_gpt2(weights: Weights, our_name: str) -> Tensor:
 
 
 def _read_llama(weights: Weights, our_name: str, settings: GPTSettings) -> Tensor:
+    if _is_qk_norm(our_name):
+        return weights[renamed(our_name, _LLAMA)][_rotary_order(1, settings.channels_per_head, "llama").argsort()]
     if ".qkv." not in our_name:
         return weights[renamed(our_name, _LLAMA)]
     query, key, value = (weights[renamed(our_name.replace("qkv", part), _LLAMA)] for part in ("q", "k", "v"))
     # The argsort of a permutation is its inverse.
-    query_order = _rotary_order(settings.heads, _head_size(settings), "llama").argsort()
-    key_order = _rotary_order(_kv_heads(settings), _head_size(settings), "llama").argsort()
+    query_order = _rotary_order(settings.heads, settings.channels_per_head, "llama").argsort()
+    key_order = _rotary_order(_kv_heads(settings), settings.channels_per_head, "llama").argsort()
     return torch.cat([query[query_order], key[key_order], value])

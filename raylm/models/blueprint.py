@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pkgutil
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from raylm.settings.families import BUILT_IN_FAMILIES, ModelSettings, OwnSettings
@@ -23,6 +23,10 @@ class Blueprint:
     seq_len: int
     # The source code of a user's own family. Holding it here carries it to the workers and into model folders.
     source: str | None = None
+    # The files of the published model that the weights descend from, by name; see `raylm.artifacts.published`.
+    published_files: dict[str, str] | None = field(default=None, repr=False, compare=False)
+    # The length of the sequences in earlier training, if that is longer than `seq_len`.
+    earlier_seq_len: int | None = None
 
     def build(self, seed: int = 0, device: str = "cpu", *, for_loading: bool = False) -> Family:
         """Build the model with initial weights drawn from `seed`. On the device "meta", no memory is allocated.
@@ -41,6 +45,7 @@ class Blueprint:
 
                 return own.build(self.settings, self.vocabulary, self.seq_len, self.source)
             model_class = pkgutil.resolve_name(BUILT_IN_FAMILIES[self.settings.family].model)
+            settings = self.settings.keeping_context(self.earlier_seq_len) if self.earlier_seq_len else self.settings
             # A user's family, above, is always initialised, since it may draw tensors that are not stored.
             with SkipRandomInit() if for_loading else nullcontext():
-                return model_class(self.settings, self.vocabulary, self.seq_len)
+                return model_class(settings, self.vocabulary, self.seq_len)

@@ -6,6 +6,7 @@
     modern   RMS without a weight   rotary      squared ReLU
 
 The modern style also normalises the embeddings, queries and keys, and its output projections start at zero.
+The llama style has options for Llama 3.1's scaled rotary frequencies, Qwen 2's biases and Qwen 3's QK norm.
 `raylm.models.speedrun` has optional parts that make it learn more from each token.
 
 Sources: Radford et al., "Language Models are Unsupervised Multitask Learners" (2019), for gpt2; Touvron et al.,
@@ -19,18 +20,23 @@ Shapes:
 """
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from raylm.errors import UserError
+from raylm.models.dropout import attend_with_dropout, dropout, seeds_by_layer
 from raylm.models.family import TRAINING_FLOPS_PER_MULTIPLY_ADD, Family
 from raylm.models.layers import GatedMLP, RMSNorm, advance_cache, append_to_cache, attend
 from raylm.models.speedrun import BigramEmbedding, ResidualWeights, TokenShift
 from raylm.models.structures import Batch, Cache, Group, LayerCache, Outcome, State
 from raylm.ops.cross_entropy import head_loss, soft_cap
 from raylm.ops.rms_norm import rms_norm
-from raylm.ops.rotary import apply_rotary, rotary_frequencies, rotary_table
+from raylm.ops.rotary import apply_rotary, llama3_scaled, rotary_frequencies, rotary_table
 from raylm.ops.squared_relu import squared_relu
 from raylm.settings.families import GPTSettings
 from raylm.settings.sampling import Sampling
@@ -70,18 +76,37 @@ def _make_norm(settings: GPTSettings) -> nn.Module:
     return RMSNorm(settings.width, settings.norm_eps, gain=settings.style == "llama")
 
 
+def _frequencies(settings: GPTSettings) -> tuple[float, ...]:
+    frequencies = rotary_frequencies(settings.channels_per_head, settings.rope_base)
+    if settings.rope_factor is None:
+        return frequencies
+    assert settings.rope_original_context and settings.rope_low_freq_factor and settings.rope_high_freq_factor
+    return llama3_scaled(
+        frequencies,
+        settings.rope_factor,
+        settings.rope_original_context,
+        low=settings.rope_low_freq_factor,
+        high=settings.rope_high_freq_factor,
+    )
+
+
 class Attention(nn.Module):
     """Causal self-attention. With fewer `kv_heads` than `heads`, it is grouped-query attention."""
+
+    dropout_seeds: Tensor | None = None  # See `GPT.separate_sequences`.
 
     def __init__(self, settings: GPTSettings) -> None:
         super().__init__()
         self.heads = settings.heads
         self.kv_heads = settings.kv_heads or settings.heads
-        self.size = settings.width // settings.heads  # The head size.
+        self.size = settings.channels_per_head
         self.dropout = settings.dropout
         self.qk_norm_eps = settings.norm_eps if settings.style == "modern" else None
-        self.qkv = nn.Linear(settings.width, (self.heads + 2 * self.kv_heads) * self.size, bias=settings.bias)
-        self.out = nn.Linear(settings.width, settings.width, bias=settings.bias)
+        has_qkv_bias = bool(settings.bias or settings.qkv_bias)
+        self.qkv = nn.Linear(settings.width, (self.heads + 2 * self.kv_heads) * self.size, bias=has_qkv_bias)
+        self.out = nn.Linear(self.heads * self.size, settings.width, bias=settings.bias)
+        self.q_norm = RMSNorm(self.size, settings.norm_eps) if settings.qk_norm else None
+        self.k_norm = RMSNorm(self.size, settings.norm_eps) if settings.qk_norm else None
 
     def forward(
         self, x: Tensor, rotary: Tensor | None, layer_cache: LayerCache | None, value_embeddings: Tensor | None = None
@@ -90,6 +115,9 @@ class Attention(nn.Module):
 
         # Queries and keys stay in one tensor while they are treated alike, which halves the number of calls.
         qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], dim=2)
+        if self.q_norm and self.k_norm:  # These norms have weights, so they do not commute with the rotation.
+            q, k = qk.split([self.heads, self.kv_heads], dim=2)
+            qk = torch.cat([self.q_norm(q), self.k_norm(k)], dim=2).to(v.dtype)
         if rotary is not None:
             qk = apply_rotary(qk, rotary)
         if self.qk_norm_eps:
@@ -100,7 +128,10 @@ class Attention(nn.Module):
 
         k = append_to_cache(layer_cache, "k", k)
         v = append_to_cache(layer_cache, "v", v)
-        attended = attend(q, k, v, dropout=self.dropout if self.training else 0.0)
+        if self.training and self.dropout_seeds is not None:
+            attended = attend_with_dropout(q, k, v, self.dropout, self.dropout_seeds)
+        else:
+            attended = attend(q, k, v, dropout=self.dropout if self.training else 0.0)
         return self.out(attended.flatten(2))
 
 
@@ -122,6 +153,8 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
+    dropout_seeds: Tensor | None = None
+
     def __init__(self, settings: GPTSettings) -> None:
         super().__init__()
         is_llama = settings.style == "llama"
@@ -153,21 +186,24 @@ class Block(nn.Module):
             attention_output = self.attention(attention_input, rotary, layer_cache)
         else:
             attention_output = self.attention(attention_input, rotary, layer_cache, value_embeddings)
-        x = x + F.dropout(attention_output, self.dropout, self.training)
+        x = x + dropout(attention_output, self.dropout, self.training, self.dropout_seeds)
 
         mlp_input = self.mlp_norm(x)
         if self.mlp_shift:
             mlp_input = self.mlp_shift(mlp_input, layer_cache)
-        return x + F.dropout(self.mlp(mlp_input), self.mlp_dropout, self.training)
+        return x + dropout(self.mlp(mlp_input), self.mlp_dropout, self.training, self.dropout_seeds, site=1)
 
 
 class GPT(Family):
     sampling = Sampling(stop_at_end=False)
     settings: GPTSettings
     context: int
+    dropout_seeds: Tensor | None = None
 
     def __init__(self, settings: GPTSettings, vocabulary: Vocabulary, seq_len: int) -> None:
         super().__init__(settings, vocabulary, seq_len)
+        if settings.start_id is not None and settings.start_id >= vocabulary.size:
+            raise UserError(f"model.start_id={settings.start_id} is not among the {vocabulary.size:,} token ids.")
         self.context = settings.context or seq_len
         padded_vocab_size = _round_up(vocabulary.size, settings.vocab_multiple)
         is_tied = settings.tied
@@ -176,7 +212,7 @@ class GPT(Family):
 
         self.embedding = nn.Embedding(padded_vocab_size, settings.width)
         self.positions = nn.Embedding(self.context, settings.width) if settings.style == "gpt2" else None
-        self.frequencies = rotary_frequencies(settings.width // settings.heads, settings.rope_base)
+        self.frequencies = _frequencies(settings)
         self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
         self.norm = _make_norm(settings)
         self.head = None if is_tied else nn.Linear(settings.width, padded_vocab_size, bias=False)
@@ -185,7 +221,7 @@ class GPT(Family):
         self.bigrams = BigramEmbedding(settings.bigram_rows, settings.width) if settings.bigram_rows else None
         self.value_tables = nn.ModuleDict()  # By the index of the block.
         if settings.value_embeddings:
-            value_width = settings.width // settings.heads * (settings.kv_heads or settings.heads)
+            value_width = settings.channels_per_head * (settings.kv_heads or settings.heads)
             for index in range(settings.layers - 1, -1, -2):  # The last block, and every second one before it.
                 self.value_tables[str(index)] = nn.Embedding(padded_vocab_size, value_width)
 
@@ -235,7 +271,7 @@ class GPT(Family):
             x = self.norm(x)  # This norm has no weight, so it can serve at both ends of the network.
         if self.bigrams:
             x = x + self.bigrams(ids, cache.layers[0] if cache else None)
-        x = F.dropout(x, self.settings.dropout, self.training)
+        x = dropout(x, self.settings.dropout, self.training, self.dropout_seeds)
 
         embeddings = x if self.settings.residual_weights else None
         for index, block in enumerate(self.blocks):
@@ -252,6 +288,21 @@ class GPT(Family):
 
     def logits(self, features: Tensor) -> Tensor:
         return soft_cap(F.linear(features, self.output_matrix), self.settings.logit_cap)
+
+    def updates(self, rows: Sequence[np.ndarray], random: np.random.Generator) -> list[Batch]:
+        """A model with a start token learns to end each document with the end id, and then reads the start id."""
+        (batch,) = super().updates(rows, random)
+        if self.settings.start_id is None:
+            return [batch]
+        is_boundary = batch.inputs == self.vocabulary.end_id
+        return [replace(batch, inputs=batch.inputs.masked_fill(is_boundary, self.settings.start_id))]
+
+    def separate_sequences(self, seeds: np.ndarray) -> None:
+        if not self.settings.dropout:
+            return
+        layers = [module for module in self.modules() if isinstance(module, GPT | Block | Attention)]
+        for layer, layer_seeds in zip(layers, seeds_by_layer(seeds, len(layers), self.device), strict=True):
+            layer.dropout_seeds = layer_seeds
 
     def objective(self, batch: Batch, state: State) -> Outcome:
         features = self.features(batch.inputs)
@@ -281,5 +332,5 @@ class GPT(Family):
     def flops_per_token(self) -> float:
         weights = sum(matrix.numel() for matrix in [*self.hidden_matrices(), self.output_matrix])
         # Attention makes two products, but a causal query sees only half of the sequence on average.
-        attention = self.settings.layers * self.seq_len * self.settings.width
+        attention = self.settings.layers * self.seq_len * self.settings.heads * self.settings.channels_per_head
         return TRAINING_FLOPS_PER_MULTIPLY_ADD * (weights + attention)

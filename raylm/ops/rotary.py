@@ -7,6 +7,7 @@ Shapes:
     table   [length, 1, head_size / 2, 2], the cosine and the sine of each angle; the 1 broadcasts over the heads
 """
 
+import math
 from functools import lru_cache
 
 import torch
@@ -22,6 +23,27 @@ CACHED_TABLES = 32  # Each model needs one table for each power of two up to its
 def rotary_frequencies(size: int, base: float) -> tuple[float, ...]:
     """Return the frequency, in radians per position, of each pair of components in a head of this size."""
     return tuple(base ** (-2 * pair / size) for pair in range(size // 2))
+
+
+def llama3_scaled(
+    frequencies: tuple[float, ...], factor: float, original_context: int, low: float, high: float
+) -> tuple[float, ...]:
+    """Lower the slow frequencies, as Llama 3.1 does to extend its context.
+
+    A frequency that completes fewer than `low` rotations within the original context is divided by `factor`. One that
+    completes more than `high` is kept, and those in between are interpolated.
+    """
+    scaled = []
+    for frequency in frequencies:
+        rotations = original_context * frequency / math.tau
+        if rotations <= low:
+            kept = 0.0
+        elif rotations >= high:
+            kept = 1.0
+        else:
+            kept = (rotations - low) / (high - low)
+        scaled.append(frequency * (kept + (1 - kept) / factor))
+    return tuple(scaled)
 
 
 def rotary_table(frequencies: tuple[float, ...], start: int, length: int, like: Tensor) -> Tensor:

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Callable
 
-from raylm.artifacts.checkpoints import Checkpoint
-from raylm.artifacts.model_folder import ModelFolder
+from raylm.artifacts.checkpoints import MANIFEST, Checkpoint
+from raylm.artifacts.model_folder import WEIGHTS, ModelFolder
 from raylm.artifacts.run import Run
 from raylm.convert.importing import import_model
 from raylm.errors import UserError
@@ -19,6 +19,7 @@ def find_model(name: str | os.PathLike[str], key: str = "MODEL") -> ModelFolder:
     place = Place.of(name)
     folder = ModelFolder.at(place) or ModelFolder.at(place / "best")
     if folder:
+        _verify_parts(folder.place, key)
         return folder
     if Run(place).record():
         raise UserError(f"{key}: the run {place} has no best/ before its first evaluation. Name a checkpoint of it.")
@@ -28,6 +29,15 @@ def find_model(name: str | os.PathLike[str], key: str = "MODEL") -> ModelFolder:
         return folder
     problem = "holds no model" if place.exists() else "does not exist"
     raise UserError(f"{key}: {place} {problem}. Give a run folder, a model folder or a hub name.")
+
+
+def _verify_parts(place: Place, key: str) -> None:
+    """Weights in one file are verified as they are loaded. A checkpoint in parts has its hashes in its manifest."""
+    if (place / WEIGHTS).exists() or not (place / MANIFEST).exists():
+        return
+    fault = Checkpoint(0, place).fault()
+    if fault:
+        raise UserError(f"{key}: {place} is no whole checkpoint: {fault}. Use another one, or best/.")
 
 
 def find_checkpoint(name: str, warn: Callable[[str], None]) -> ModelFolder:

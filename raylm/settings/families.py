@@ -27,6 +27,21 @@ SequenceLayout = Literal["windows", "pieces", "documents"]
 
 DEFAULT_FAMILY = "gpt"
 
+# Limits on sizes, far above those of any published model. A mistyped size would otherwise grow until it is killed.
+MAX_WIDTH = 1_000_000
+MAX_LAYERS = 2_000
+MAX_PARTS = 20_000  # Of the heads or experts in a layer, and of the columns of `srcn`.
+MAX_LENGTH = 100_000_000
+MAX_ROWS = 10_000_000_000
+MAX_EXPERTS_IN_ALL = 100_000  # Each expert is a module of its own, so building them takes time even without memory.
+MAX_PARAMETERS = 20_000_000_000_000
+
+Width = Annotated[Count, Field(le=MAX_WIDTH)]
+Layers = Annotated[Count, Field(le=MAX_LAYERS)]
+Parts = Annotated[Count, Field(le=MAX_PARTS)]
+Length = Annotated[Count, Field(le=MAX_LENGTH)]
+Rows = Annotated[Count, Field(le=MAX_ROWS)]
+
 
 class ModelSettings(Section):
     """What the settings of all families have in common."""
@@ -43,6 +58,14 @@ class ModelSettings(Section):
         """Return the settings for continuing from weights that were trained on sequences of `seq_len`."""
         return self
 
+    def keeping_context(self, earlier_seq_len: int) -> Self:
+        """Return the settings with which weights can still read the longer sequences that they were once trained on."""
+        return self
+
+    def document_start_id(self) -> int | None:
+        """Return the id that the model reads before each document, if it has one."""
+        return None
+
     def layout(self, is_text: bool) -> SequenceLayout:
         """Return how this family wants the stream of tokens cut into sequences."""
         return "windows"
@@ -51,8 +74,17 @@ class ModelSettings(Section):
         """Raise a ValueError if the model cannot take sequences of this length."""
 
     def depends_on_micro_batches(self) -> bool:
-        """Return whether the way in which a batch is cut into micro-batches changes more than rounding."""
+        """Return whether micro-batches change more than rounding in a run that began under release 0.1.0."""
         return False
+
+
+def _check_parameters(settings: ModelSettings, estimate: int, *keys: str) -> None:
+    """Refuse sizes that are each within their limit, but too large together. `keys` are those behind the estimate."""
+    if estimate > MAX_PARAMETERS:
+        sizes = ", ".join(f"model.{key}={getattr(settings, key)}" for key in keys if getattr(settings, key))
+        raise ValueError(
+            f"{sizes} make about {estimate:.1e} parameters, and the limit is {MAX_PARAMETERS:.0e}. Lower one of them."
+        )
 
 
 def _check_heads(width: int, heads: int, rotary: bool) -> None:
@@ -66,21 +98,25 @@ def _check_heads(width: int, heads: int, rotary: bool) -> None:
         )
 
 
+_ROPE_SCALING_KEYS = ("rope_factor", "rope_original_context", "rope_low_freq_factor", "rope_high_freq_factor")
+_LLAMA_ONLY_KEYS = ("head_size", "qkv_bias", "qk_norm", *_ROPE_SCALING_KEYS)
+
+
 class GPTSettings(ModelSettings):
     """A decoder-only Transformer."""
 
     family: str = "gpt"
     style: Literal["gpt2", "llama", "modern"] = "gpt2"
     """The kind of Transformer block; see [gpt](families/gpt.md)."""
-    width: Count = 768
+    width: Width = 768
     """The size of the residual stream."""
-    layers: Count = 12
+    layers: Layers = 12
     """The number of Transformer blocks."""
-    heads: Count = 12
+    heads: Parts = 12
     """The number of attention heads."""
-    kv_heads: Count | None = None
+    kv_heads: Parts | None = None
     """The number of key and value heads, for grouped-query attention. The default is `heads`."""
-    mlp_width: Count | None = None
+    mlp_width: Width | None = None
     """The MLP's hidden size. The default is 4 × width, or for `llama` 8/3 × width rounded up to a multiple of 256."""
     dropout: Fraction = 0.0
     """The dropout probability for the embeddings, the attention and, except in `llama`, the MLP's output."""
@@ -88,7 +124,7 @@ class GPTSettings(ModelSettings):
     """Add biases to the attention's linear layers. In `gpt2`, add them to the MLPs and the norms too."""
     tied: bool | None = None
     """Tie the output matrix to the token embedding. By default they are tied, except in `modern`."""
-    context: Count | None = None
+    context: Length | None = None
     """The longest sequence that the model can take. The default is `data.seq_len`."""
     rope_base: Positive = 10000.0
     """The base of the rotary frequencies."""
@@ -98,7 +134,7 @@ class GPTSettings(ModelSettings):
     """The form of GELU in `gpt2`. OpenAI's published models use `tanh`."""
     logit_cap: Positive | None = None
     """Soft-cap the logits with tanh, so that they stay between minus and plus this value."""
-    vocab_multiple: Count = 1
+    vocab_multiple: Length = 1
     """Pad the vocabulary to a multiple of this, which is faster on GPUs. The padding ids are never sampled."""
     value_embeddings: Switch = None
     """In the last block and every second one before it, add a token embedding of its own to the attention's values."""
@@ -106,19 +142,65 @@ class GPTSettings(ModelSettings):
     """Before each block, rescale the residual stream and add the embeddings to it, with two learned weights."""
     token_shift: Switch = None
     """Add a learned fraction of the previous position to the input of each attention layer and each MLP."""
-    bigram_rows: Count | None = None
+    bigram_rows: Rows | None = None
     """Add an embedding of each pair of neighbouring tokens, from a hash table with this many rows."""
+    head_size: Annotated[Width, Field(multiple_of=2)] | None = None
+    """For `llama`: the number of channels in a head. The default is `width` / `heads`."""
+    qkv_bias: Switch = None
+    """For `llama`: add biases to the queries, keys and values but not to the attention's output, as Qwen 2 does."""
+    qk_norm: Switch = None
+    """For `llama`: apply an RMSNorm with a learned weight to each head's queries and keys, as Qwen 3 does."""
+    rope_factor: Annotated[float, Field(ge=1)] | None = None
+    """For `llama`: divide the lowest rotary frequencies by this, as Llama 3.1 does. It needs the next three keys."""
+    rope_original_context: Length | None = None
+    """The context that the model had before `rope_factor` extended it."""
+    rope_low_freq_factor: Positive | None = None
+    """Frequencies that complete fewer rotations than this within the original context are divided by `rope_factor`."""
+    rope_high_freq_factor: Positive | None = None
+    """Frequencies that complete more rotations than this within the original context are left unchanged."""
+    start_id: Natural | None = None
+    """The id of a start token, which the model reads before each document. A published model brings its own."""
 
     adjustable = frozenset({"dropout"})
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        _check_heads(self.width, self.heads, rotary=self.style != "gpt2")
+        for key in _LLAMA_ONLY_KEYS:
+            if getattr(self, key) and self.style != "llama":
+                raise ValueError(f"model.{key} is only for model.style=llama, and not for {self.style}. Leave it out.")
+        if not self.head_size:
+            _check_heads(self.width, self.heads, rotary=self.style != "gpt2")
         if self.kv_heads and self.heads % self.kv_heads != 0:
             raise ValueError(
                 f"model.heads={self.heads} is not divisible by model.kv_heads={self.kv_heads}. Change one of them."
             )
+        self._check_rope_scaling()
+
+        block = 4 * self.heads * self.channels_per_head + 2 * (self.mlp_width or 4 * self.width)
+        tables = self.vocab_multiple + (self.bigram_rows or 0) + (self.context or 0)
+        keys = ("layers", "width", "heads", "head_size", "mlp_width", "context", "bigram_rows")
+        _check_parameters(self, self.width * (self.layers * block + tables), *keys)
         return self
+
+    def _check_rope_scaling(self) -> None:
+        missing = [key for key in _ROPE_SCALING_KEYS if getattr(self, key) is None]
+        if 0 < len(missing) < len(_ROPE_SCALING_KEYS):
+            raise ValueError(f"Scaling the rotary frequencies needs model.{missing[0]} as well. Add it.")
+        low, high = self.rope_low_freq_factor, self.rope_high_freq_factor
+        if low and high and low > high:
+            raise ValueError(f"model.rope_low_freq_factor={low} is above model.rope_high_freq_factor={high}. Lower it.")
+
+    @property
+    def channels_per_head(self) -> int:
+        return self.head_size or self.width // self.heads
+
+    def document_start_id(self) -> int | None:
+        return self.start_id
+
+    def keeping_context(self, earlier_seq_len: int) -> Self:
+        if self.context or self.style == "gpt2":
+            return self
+        return self.model_copy(update={"context": earlier_seq_len})  # No weight depends on it in the rotary styles.
 
     def continued(self, seq_len: int) -> Self:
         if self.style != "gpt2":
@@ -138,23 +220,23 @@ class MoESettings(ModelSettings):
     """A mixture-of-experts Transformer with multi-head latent attention."""
 
     family: str = "moe"
-    width: Count = 1024
+    width: Width = 1024
     """The size of the residual stream."""
-    layers: Count = 20
+    layers: Layers = 20
     """The number of Transformer blocks."""
     dense_layers: Natural = 3
     """The number of blocks at the start that have one dense MLP instead of experts."""
-    heads: Count = 12
+    heads: Parts = 12
     """The number of attention heads."""
-    mlp_width: Count = 4096
+    mlp_width: Width = 4096
     """The hidden size of a dense block's MLP."""
-    experts: Count = 6
+    experts: Parts = 6
     """The number of routed experts in a block."""
-    experts_per_token: Count = 2
+    experts_per_token: Parts = 2
     """The number of routed experts that each token is sent to."""
-    shared_experts: Natural = 1
+    shared_experts: Annotated[Natural, Field(le=MAX_PARTS)] = 1
     """The number of shared experts, which every token is sent to."""
-    expert_width: Count = 1024
+    expert_width: Width = 1024
     """The hidden size of one expert."""
     route_scale: Positive = 1.0
     """A token's expert weights are scaled so that they sum to this."""
@@ -167,19 +249,19 @@ class MoESettings(ModelSettings):
     """The coefficient of the load-balancing loss."""
     rotation_steps: Natural = 2000
     """Train one routed expert at a time, each for this many steps. 0 trains all experts at once."""
-    q_rank: Natural = 0
+    q_rank: Annotated[Natural, Field(le=MAX_WIDTH)] = 0
     """The size of the low-rank latent for queries. 0 projects the queries directly."""
-    kv_rank: Count = 512
+    kv_rank: Width = 512
     """The size of the low-rank latent for keys and values."""
-    plain_head_size: Count = 128
+    plain_head_size: Width = 128
     """The number of channels in a query or key head that carry no position (NoPE)."""
-    rotary_head_size: Annotated[Count, Field(multiple_of=2)] = 64
+    rotary_head_size: Annotated[Width, Field(multiple_of=2)] = 64
     """The number of channels in a query or key head that get the rotary embedding."""
-    value_head_size: Count = 128
+    value_head_size: Width = 128
     """The number of channels in a value head."""
     rope_base: Annotated[float, Field(gt=1)] = 10000.0
     """The base of the rotary frequencies."""
-    yarn_seq_len: Count = 4096
+    yarn_seq_len: Length = 4096
     """YaRN rescales the rotary frequencies if `data.seq_len` is longer than this."""
     yarn_factor: Annotated[float, Field(ge=1)] = 40.0
     """YaRN divides the lowest frequencies by this factor."""
@@ -203,6 +285,19 @@ class MoESettings(ModelSettings):
                 f"model.dense_layers={self.dense_layers} leaves none of model.layers={self.layers} for experts. "
                 "Lower it."
             )
+        if self.layers * self.experts > MAX_EXPERTS_IN_ALL:
+            raise ValueError(
+                f"model.layers={self.layers} times model.experts={self.experts} is above the limit of "
+                f"{MAX_EXPERTS_IN_ALL:,} experts in all. Lower one of them."
+            )
+
+        head_channels = self.heads * (self.plain_head_size + self.rotary_head_size + self.value_head_size)
+        attention = head_channels * (self.width + self.kv_rank + self.q_rank)
+        experts = 3 * self.width * self.expert_width * (self.experts + self.shared_experts)
+        dense = 3 * self.width * self.mlp_width
+        estimate = self.layers * attention + (self.layers - self.dense_layers) * experts + self.dense_layers * dense
+        keys = ("layers", "width", "heads", "kv_rank", "mlp_width", "experts", "shared_experts", "expert_width")
+        _check_parameters(self, estimate, *keys)
         return self
 
     def depends_on_micro_batches(self) -> bool:
@@ -213,11 +308,11 @@ class DenoiserSettings(ModelSettings):
     """A bidirectional Transformer that restores masked tokens."""
 
     family: str = "denoiser"
-    width: Count = 320
+    width: Width = 320
     """The size of the residual stream."""
-    layers: Count = 6
+    layers: Layers = 6
     """The number of Transformer blocks."""
-    heads: Count = 8
+    heads: Parts = 8
     """The number of attention heads."""
     mask_rate_min: Share = 0.05
     """The lowest mask rate. A sequence with scattered masks draws its rate uniformly between the lowest and highest."""
@@ -235,6 +330,7 @@ class DenoiserSettings(ModelSettings):
             raise ValueError(
                 f"model.mask_rate_min={self.mask_rate_min} is above model.mask_rate_max={self.mask_rate_max}. Lower it."
             )
+        _check_parameters(self, 12 * self.layers * self.width**2, "layers", "width")
         return self
 
     def layout(self, is_text: bool) -> SequenceLayout:
@@ -252,22 +348,24 @@ class RWKV7Settings(ModelSettings):
     """An RWKV-7 recurrent network."""
 
     family: str = "rwkv7"
-    width: Count = 128
+    width: Width = 128
     """The size of the residual stream."""
-    layers: Count = 5
+    layers: Layers = 5
     """The number of blocks."""
-    head_size: Count = 64
+    head_size: Width = 64
     """The number of channels in a head."""
-    decay_rank: Count | None = None
+    decay_rank: Width | None = None
     """The rank of the low-rank projection for the decay. By default all four ranks are derived from `width`."""
-    rate_rank: Count | None = None
+    rate_rank: Width | None = None
     """The rank of the low-rank projection for the in-context learning rate."""
-    value_rank: Count | None = None
+    value_rank: Width | None = None
     """The rank of the low-rank projection for the value residual."""
-    gate_rank: Count | None = None
+    gate_rank: Width | None = None
     """The rank of the low-rank projection for the output gate."""
     logit_penalty: NonNegative = 1e-4
     """The objective gains half of this coefficient times the square of each position's largest logit."""
+    embedding_rows: Length | None = None
+    """Pad the embedding and the head to this many rows, as some checkpoints do. The padding ids are never sampled."""
 
     adjustable = frozenset({"logit_penalty"})
 
@@ -277,6 +375,10 @@ class RWKV7Settings(ModelSettings):
             raise ValueError(
                 f"model.width={self.width} is not divisible by model.head_size={self.head_size}. Change one of them."
             )
+        rank_keys = ("decay_rank", "rate_rank", "value_rank", "gate_rank")
+        block = 12 * self.width + 2 * sum(getattr(self, key) or 0 for key in rank_keys)
+        estimate = self.width * (self.layers * block + 2 * (self.embedding_rows or 0))
+        _check_parameters(self, estimate, "layers", "width", *rank_keys, "embedding_rows")
         return self
 
     def layout(self, is_text: bool) -> SequenceLayout:
@@ -288,19 +390,19 @@ class SRCNSettings(ModelSettings):
     """A spiking recurrent columnar network."""
 
     family: str = "srcn"
-    columns: Count = 160
+    columns: Parts = 160
     """The number of columns on the ring, C."""
-    neurons: Count = 384
+    neurons: Width = 384
     """The number of neurons in a column, M."""
-    partners: Count = 8
+    partners: Parts = 8
     """The number of columns that feed each column, K."""
-    substeps: Count = 4
+    substeps: Layers = 4
     """The number of simulation steps for each token."""
-    width: Count = 512
+    width: Width = 512
     """The size of the token embedding."""
-    mlp_width: Count = 4096
+    mlp_width: Width = 4096
     """The hidden size of the MLP that reads the spikes."""
-    window: Count = 32
+    window: Length = 32
     """The number of positions in one optimizer update. Backpropagation through time is truncated between windows."""
 
     adjustable = frozenset({"window"})
@@ -310,6 +412,8 @@ class SRCNSettings(ModelSettings):
     def _check(self) -> Self:
         if self.partners > self.columns:
             raise ValueError(f"model.partners={self.partners} is more than model.columns={self.columns}. Lower it.")
+        estimate = self.columns * self.neurons * (self.partners * self.neurons + self.width + self.mlp_width)
+        _check_parameters(self, estimate, "columns", "neurons", "partners", "width", "mlp_width")
         return self
 
 

@@ -4,21 +4,28 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from raylm.settings.section import Count, Natural, NonNegative, Positive, Section, Share
+from raylm.settings.section import Count, Natural, NonNegative, Section, Share
+
+# Limits far above real use, so that a mistyped number is refused at once.
+MAX_TOKENS = 1_000_000_000
+MAX_MASKS = 1_000_000
+MAX_PENALTY = 1e6  # A larger penalty, or its inverse, could turn a logit into infinity.
+
+Masks = Annotated[Count, Field(le=MAX_MASKS)]
 
 
 class Sampling(Section):
     """How to sample tokens. A family may have other defaults than these."""
 
-    max_tokens: Count = 100
+    max_tokens: Annotated[Count, Field(le=MAX_TOKENS)] = 100
     """The maximum number of tokens to generate."""
     temperature: NonNegative = 1.0
     """The softmax temperature. 0 is greedy decoding, which always takes the most likely token."""
-    top_k: Natural = 0
+    top_k: Annotated[Natural, Field(le=MAX_TOKENS)] = 0
     """Sample from only the K most likely tokens. 0 samples from all."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample from the smallest set of most likely tokens whose total probability exceeds this (nucleus sampling)."""
-    repetition_penalty: Positive = 1.0
+    repetition_penalty: Annotated[float, Field(ge=1 / MAX_PENALTY, le=MAX_PENALTY)] = 1.0
     """A value above 1 makes tokens that have already occurred less likely."""
     stop_at_end: bool = True
     """Stop at the end of a document, instead of starting another."""
@@ -29,11 +36,11 @@ class Sampling(Section):
 class Filling(Sampling):
     """The additional settings of a model that generates by filling in masks."""
 
-    gap: Count = 3
+    gap: Masks = 3
     """The number of tokens to fill in between the prompt and the suffix."""
-    block: Count = 16
+    block: Masks = 16
     """The number of masks that are appended at a time to continue a prompt."""
-    passes: Count = 16
+    passes: Masks = 16
     """The maximum number of forward passes for filling one gap or block."""
     policy: Literal["confidence", "left_to_right", "adaptive"] = "confidence"
     """How each pass chooses the positions to unmask."""

@@ -18,6 +18,11 @@ def is_hub_name(text: str) -> bool:
     return not Place.of(first_part).exists()
 
 
+def at_commit(name: str, commit: str) -> str:
+    """Return the name under which further files come from the same commit, even if its branch moves on."""
+    return f"{name.partition('@')[0]}@{commit}"
+
+
 def download(name: str, *patterns: str) -> tuple[Path, str]:
     """Download the files that match the glob patterns. Return their local folder and the commit that they are from."""
     # The client is imported late, to keep the command line's start quick.

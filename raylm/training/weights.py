@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from raylm.artifacts.checkpoints import UNSEALED, Checkpoint
-from raylm.artifacts.model_folder import CONFIG, FORMAT, PROVENANCE, SOURCE, VERSION, WEIGHTS, ModelFolder
+from raylm.artifacts.model_folder import CONFIG, FORMAT, PROVENANCE, PUBLISHED, SOURCE, VERSION, WEIGHTS, ModelFolder
 from raylm.data.tokenizer import FILE as TOKENIZER_FILE
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError
@@ -57,6 +57,25 @@ def _explaining_damage(file: Place) -> Iterator[None]:
         raise UserError(f"{file} is damaged or missing ({error}). Restore it, or use a checkpoint.") from None
 
 
+@contextmanager
+def _verified_weights(folder: Place) -> Iterator[Path]:
+    """Yield a local path to a model folder's weights, which have the hash that its provenance gives."""
+    file = folder / WEIGHTS
+    provenance = (folder / PROVENANCE).read_json() if (folder / PROVENANCE).exists() else {}
+    expected_hash = provenance.get("weights_hash")
+    with _explaining_damage(file), file.fetched() as local_file:
+        actual_hash = Place.of(local_file).digest()
+        if expected_hash and actual_hash and actual_hash != expected_hash:
+            remedy = "Restore it, or use a checkpoint"
+            if "published_as" in provenance:
+                remedy = "Delete its folder, and the published model will be converted again"
+            raise UserError(
+                f"{file} is damaged: its hash is not the weights_hash in {PROVENANCE}. {remedy}. "
+                f"If you changed the weights on purpose, set that key to {actual_hash}."
+            )
+        yield local_file
+
+
 def write_model(
     folder: Path, blueprint: Blueprint, weights: dict[str, Tensor], tokenizer: Tokenizer, provenance: dict[str, Any]
 ) -> None:
@@ -79,6 +98,8 @@ def small_files(blueprint: Blueprint, tokenizer: Tokenizer, provenance: dict[str
     files = {CONFIG: to_json(config), TOKENIZER_FILE: tokenizer.definition.encode(), PROVENANCE: to_json(provenance)}
     if blueprint.source is not None:
         files[SOURCE] = blueprint.source.encode()
+    if blueprint.published_files is not None:
+        files[PUBLISHED] = to_json(blueprint.published_files)
     return files
 
 
@@ -112,10 +133,10 @@ def load_into(model: nn.Module, folder: Place) -> None:
         _check_fit(targets, parts.placeholders(MODEL_PREFIX), folder)
         parts.read_into(targets, MODEL_PREFIX)
     elif any(map(is_sharded, targets.values())):
-        with _explaining_damage(folder / WEIGHTS), (folder / WEIGHTS).fetched() as file:
+        with _verified_weights(folder) as file:
             _load_one_at_a_time(targets, file, folder)
     else:
-        load_weights(model, read_tensors(folder / WEIGHTS), folder)
+        load_weights(model, read_weights(folder), folder)
 
 
 def _load_one_at_a_time(targets: dict[str, Tensor], file: Path, origin: Place) -> None:
@@ -145,7 +166,8 @@ def read_weights(folder: Place) -> dict[str, Tensor]:
     """Return all weights of a model folder or a checkpoint."""
     parts = parts_in(folder)
     if parts is None:
-        return read_tensors(folder / WEIGHTS)
+        with _verified_weights(folder) as file:
+            return load_file(file)
     with parts.fetched(MODEL_PREFIX) as local_parts:
         return local_parts.read(local_parts.placeholders(MODEL_PREFIX), MODEL_PREFIX)
 
