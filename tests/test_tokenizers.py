@@ -1,36 +1,23 @@
-"""Text stays text under every tokenizer, and the fast encoders give the token ids of `tokenizers`."""
+"""Text stays text under every tokenizer, and what a tokenizer loses is measured."""
 
-import gzip
 import json
-import subprocess
-import sys
-import unicodedata
-from functools import cache
-from itertools import pairwise
+import pickle
+import re
 from pathlib import Path
 
 import pytest
 import tokenizers
-from hypothesis import given
-from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from raylm.data import tokenizer
+from raylm.data.first_release_tokenizer import FirstReleaseTokenizer
 from raylm.data.tokenizer import Tokenizer
-from raylm.data.word_ends import WORD_END
-from tests.support import FAMILIES, ROOT, documents, needing_the_hub, prepared, sentences, shared, stream, write_jsonl
+from raylm.errors import UserError
+from raylm.storage import Place
+from tests.support import FAMILIES, documents, needing_the_hub, prepared, sentences, shared, stream, write_jsonl
 
-REAL_TEXT_CORPORA = [
-    "chinese/song_ci.jsonl.gz",
-    "sotu/sotu.jsonl.gz",
-    "tinyshakespeare/train.txt",
-    "tinyshakespeare/val.txt",
-    "tinystories/stories.jsonl.gz",
-    "turkish/paragraphs.jsonl.gz",
-    "turkish/sentences.jsonl.gz",
-    "wikitext2/test.txt.gz",
-    "wikitext2/valid.txt.gz",
-]
+MARKERS = ["<unk>", "<s>", "</s>"]
+LETTERS = "▁abcdefghijklmnopqrstuvwxyz</>"
 
 
 def write_word_tokenizer(words, customize=None):
@@ -42,33 +29,6 @@ def write_word_tokenizer(words, customize=None):
         customize(backend)
     backend.save("words.json")
     return "words.json"
-
-
-def byte_level_bpe(tokens, merges):
-    vocab = {token: token_id for token_id, token in enumerate(tokens)}
-    backend = tokenizers.Tokenizer(models.BPE(vocab, merges))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    return backend
-
-
-@cache
-def small_tokenizer(kind):
-    if kind == "bpe":
-        return tokenizer.train_bpe([*sentences(200), "aaaaaaa   \n\n\n it's é宋词 1234 ''ll"] * 3, size=500)
-    if kind == "byte":
-        return tokenizer.of_bytes()
-    return tokenizer.of_characters("abc é宋\n")
-
-
-@cache
-def read_real_corpus(name):
-    content = shared(f"data/{name}").read_bytes()
-    if name.endswith(".gz"):
-        content = gzip.decompress(content)
-    text = content.decode()
-    if ".jsonl" in name:
-        return "\n".join(json.loads(line)["text"] for line in text.split("\n") if line)
-    return text
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(70_000, "uint32"), (65_536, "uint32"), (65_535, "uint16")])
@@ -161,110 +121,222 @@ def test_the_bpe_sample_is_bounded_and_drawn_from_across_the_corpus(monkeypatch)
     assert tenths_of_the_corpus == set(range(10))
 
 
-# Texts are made of any characters, and of fragments that the pre-tokenizer or the merges treat specially.
-WORDS = ["a", "aa", "the", " cat", "'s", "'ll", "'", "12", "é", "宋", ".", "<|endoftext|>", "<|unused|>"]
-SPACES = [" ", "  ", "\n", "\r\n", "\t", "\x1c", "\x85", "\xa0", "\u3000"]
-tricky_texts = st.lists(st.sampled_from(WORDS + SPACES) | st.characters(codec="utf-8")).map("".join)
+def like_sentencepiece(model, normalizer=None):
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizer
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    backend.decoder = decoders.Metaspace()
+    backend.add_special_tokens(MARKERS)
+    return backend
 
 
-@pytest.mark.parametrize("kind", ["bpe", "byte", "char"])
-@given(text=tricky_texts)
-def test_the_fast_encoder_and_cuts_at_word_ends_give_the_librarys_ids(kind, text):
-    ours = small_tokenizer(kind)
-    expected = ours.backend.encode(text).ids
-    assert ours.fast_encoder is not None
-    assert ours.encode(text).tolist() == expected
-
-    cuts = [0, *(match.start() for match in WORD_END.finditer(text)), len(text)]
-    pieces = [text[start:stop] for start, stop in pairwise(cuts)]
-    assert [token_id for piece in pieces for token_id in ours.encode(piece)] == expected
+def unigram_with_markers(normalizer=None):
+    scored_pieces = [*((marker, 0.0) for marker in MARKERS), *((letter, -5.0) for letter in LETTERS)]
+    return like_sentencepiece(models.Unigram(scored_pieces, unk_id=0), normalizer)
 
 
-@given(choices=st.lists(st.tuples(st.integers(0, 99), st.integers(0, 99)), max_size=8), text=st.text("ab", max_size=30))
-def test_any_merge_list_is_encoded_right_or_left_to_the_library(choices, text):
-    tokens = ["a", "b"]
-    merges = []
-    for left_choice, right_choice in choices:
-        left = tokens[left_choice % len(tokens)]
-        right = tokens[right_choice % len(tokens)]
-        tokens.append(left + right)
-        if (left, right) not in merges:
-            merges.append((left, right))
-    backend = byte_level_bpe(sorted({*pre_tokenizers.ByteLevel.alphabet(), *tokens}), merges)
+def bpe_with_markers():
+    tokens = [*MARKERS, *LETTERS, "s>", "</"]
+    merges = [("s", ">"), ("<", "s>"), ("<", "/"), ("</", "s>")]
+    return like_sentencepiece(models.BPE(ids_of(tokens), merges, unk_token="<unk>"))
 
+
+def word_pieces_with_markers():
+    tokens = [*MARKERS, *LETTERS, *(f"##{letter}" for letter in LETTERS)]
+    backend = like_sentencepiece(models.WordPiece(ids_of(tokens), unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.decoder = decoders.WordPiece()
+    return backend
+
+
+def with_byte_fallback():
+    """The form of Llama 2 and Mistral."""
+    tokens = [*MARKERS, *(f"<0x{byte:02X}>" for byte in range(256)), *LETTERS]
+    backend = tokenizers.Tokenizer(models.BPE(ids_of(tokens), [], unk_token="<unk>", byte_fallback=True))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    backend.decoder = decoders.Sequence(steps)
+    backend.add_special_tokens(MARKERS)
+    return backend
+
+
+def ids_of(tokens):
+    return {token: token_id for token_id, token in enumerate(tokens)}
+
+
+@pytest.mark.parametrize("build", [unigram_with_markers, bpe_with_markers, word_pieces_with_markers])
+@pytest.mark.parametrize("text", ["price <s>ten</s> nine", "<s>", "a </s> b", "the <unk> of a<unk>"])
+def test_text_that_spells_a_marker_is_unaltered(build, text):
+    backend = build()
+    backend.add_tokens(["nine"])
     ours = Tokenizer.adapt(backend)
-    for sample in [text, *tokens]:
-        assert ours.encode(sample).tolist() == backend.encode(sample).ids
+    ids, _, lost_bytes = ours.encode_batch([text])
+    assert ours.decode(ids) == text
+    assert ids.min() >= len(MARKERS)
+    assert lost_bytes.tolist() == [0]
 
 
-def add_normalizer(backend):
-    backend.normalizer = normalizers.Lowercase()
+def test_a_normalizer_cannot_turn_text_into_a_marker():
+    ours = Tokenizer.adapt(unigram_with_markers(normalizers.Lowercase()))
+    assert ours.encode("a</S>b").min() >= len(MARKERS)
 
 
-def add_prefix_space(backend):
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+@pytest.mark.parametrize(
+    ("normalizer", "text", "lost"),
+    [
+        (None, "a cat", 0),
+        (None, "", 0),
+        (None, "a Привет b", 12),
+        (None, "a\nb\n", 2),
+        (None, " a", 1),
+        (normalizers.Lowercase(), "A Cat", 2),
+        (normalizers.NFKC(), "ﬁne", 3),
+        (normalizers.Strip(), "a   ", 3),
+        (normalizers.Replace("c", "c "), "cd", 1),
+    ],
+)
+def test_lost_bytes(normalizer, text, lost):
+    ours = Tokenizer.adapt(unigram_with_markers(normalizer))
+    assert ours.encode_batch(["a", text, "b"]).lost_bytes.tolist() == [0, lost, 0]
 
 
-def add_token_across_words(backend):
-    backend.add_tokens(["e c"])
+def test_characters_outside_the_alphabet_are_lost():
+    ours = tokenizer.of_characters("ab")
+    ids, lengths, lost_bytes = ours.encode_batch(["ab", "a宋", "", "b"])
+    assert ids.tolist() == [0, 1, 0, ours.vocabulary.unknown_id, 1]
+    assert lengths.tolist() == [2, 2, 0, 1]
+    assert lost_bytes.tolist() == [0, 3, 0, 0]
 
 
-@pytest.mark.parametrize("customize", [add_normalizer, add_prefix_space, add_token_across_words])
-def test_what_tiktoken_cannot_do_falls_back(customize):
-    backend = tokenizers.Tokenizer.from_str(small_tokenizer("bpe").definition)
-    customize(backend)
-    ours = Tokenizer.adapt(backend)
-    assert ours.fast_encoder is None
-    assert not ours.cuts_at_word_ends
-    assert ours.encode("The cat").tolist() == backend.encode("The cat").ids
+def test_the_shared_cases():
+    dropping = tokenizer.from_name(str(shared("cases/tokenizer-drops-text")))
+    assert dropping.encode_batch(["Привет", "the mat"]).lost_bytes.tolist() == [12, 0]
+
+    marked = tokenizer.from_name(str(shared("cases/marker-gains-space")))
+    assert marked.decode(marked.encode("price <s>ten</s> nine")) == "price <s>ten</s> nine"
+
+    fallback = tokenizer.from_name(str(shared("cases/byte-fallback-prompt")))
+    assert fallback.decode(fallback.encode("the cat 山川河流湖泊")[:-1]) == "the cat 山川河流湖\ufffd"
 
 
-def test_a_million_spaces():
-    text = "a" + " " * 1_100_000 + "b"
-    bpe = small_tokenizer("bpe")
-    assert bpe.decode(bpe.encode(text)) == text
+@pytest.mark.parametrize("kind", ["byte fallback", "byte-level"])
+def test_an_unfinished_character_spoils_no_other(kind):
+    ours = Tokenizer.adapt(with_byte_fallback()) if kind == "byte fallback" else tokenizer.of_bytes()
+    ids = ours.encode("a 山川😀 b").tolist()
+    assert ours.decode(ids) == "a 山川😀 b"
+    assert ours.decode(ids[:-3]) == "a 山川\ufffd"
+    assert ours.decode(ids[:-7] + ids[-6:]) == "a 山\ufffd😀 b"
+    assert ours.decode(ids[-7:]) == "\ufffd😀 b"
 
 
-def test_tiktoken_is_imported_only_to_build_its_encoder():
-    program = """
-import sys
-from raylm.data import tokenizer
-from raylm.data.build import prepare
-tokenizer.of_characters("ab").encode("ab")
-tokenizer.of_bytes().encode_plainly("ab")
-assert "tiktoken" not in sys.modules
-tokenizer.of_bytes().encode("ab")
-assert "tiktoken" in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+def test_byte_lengths_add_up_to_the_text():
+    text = "a cat 山川 é\n  the end"
+    bpe = tokenizer.train_bpe([text] * 2, size=280)
+    leading_space = 1
+    for ours, added in [
+        (bpe, 0),
+        (tokenizer.of_bytes(), 0),
+        (tokenizer.of_characters(set(text)), 0),
+        (Tokenizer.adapt(with_byte_fallback()), leading_space),
+    ]:
+        assert ours.byte_lengths[ours.encode(text)].sum() == len(text.encode()) + added
+        assert ours.byte_lengths[ours.vocabulary.end_id] == 0
+
+    word_pieces = Tokenizer.adapt(word_pieces_with_markers())
+    assert word_pieces.byte_lengths[word_pieces.encode("ab c Ж")].tolist() == [2, 1, 2, 0]
+    assert not tokenizer.of_ids(5).byte_lengths.any()
+
+
+def write_folder(files):
+    """A tokenizer in which "</s>", "<eos>" and "<stop>" are all special and have the ids 1, 2 and 3."""
+    special = ["</s>", "<eos>", "<stop>"]
+    Path("folder").mkdir()
+    Path(write_word_tokenizer(["?", *special], lambda backend: backend.add_special_tokens(special))).rename(
+        "folder/tokenizer.json"
+    )
+    for name, content in files.items():
+        Path("folder", name).write_text(content if isinstance(content, str) else json.dumps(content))
+
+
+@pytest.mark.parametrize(
+    ("files", "end_id"),
+    [
+        ({}, 1),
+        ({"tokenizer_config.json": {"eos_token": "<eos>"}}, 2),
+        ({"tokenizer_config.json": {"eos_token": {"content": "<stop>", "__type": "AddedToken"}}}, 3),
+        ({"tokenizer_config.json": {"eos_token": None}, "special_tokens_map.json": {"eos_token": "<stop>"}}, 3),
+        ({"tokenizer_config.json": {"eos_token": "<eos>"}, "special_tokens_map.json": {"eos_token": "<stop>"}}, 2),
+        ({"tokenizer_config.json": {"eos_token": "<new>"}}, 4),
+    ],
+)
+def test_the_end_token_is_the_declared_one(files, end_id):
+    write_folder(files)
+    assert tokenizer.from_name("folder").vocabulary.end_id == end_id
+    assert tokenizer.from_name("folder/tokenizer.json").vocabulary.end_id == end_id
+    assert FirstReleaseTokenizer.from_name("folder").vocabulary.end_id == 1
+
+
+def test_an_undeclared_end_token_is_a_special_one_if_possible():
+    path = write_word_tokenizer(["?", "</s>", "<eos>"], lambda backend: backend.add_special_tokens(["<eos>"]))
+    assert tokenizer.from_name(path).vocabulary.end_id == 2
+    assert FirstReleaseTokenizer.from_name(path).vocabulary.end_id == 1
+
+
+def test_a_damaged_declaration_is_named():
+    write_folder({"tokenizer_config.json": '{"eos_token": "<e'})
+    with pytest.raises(UserError, match=r"tokenizer_config\.json is not valid JSON"):
+        tokenizer.from_name("folder")
+
+
+@pytest.mark.parametrize("damage", ["cut short", "empty", "other JSON", "other tokenizer", "bad table"])
+def test_a_damaged_stored_tokenizer_is_named(damage):
+    original = tokenizer.of_characters("ab")
+    bad_table = {"normalizer": {"type": "Precompiled", "precompiled_charsmap": "?"}}  # `tokenizers` panics at this.
+    content = {
+        "cut short": original.definition[:100],
+        "empty": "",
+        "other JSON": "[1]",
+        "other tokenizer": tokenizer.of_bytes().definition,
+        "bad table": json.dumps(json.loads(original.definition) | bad_table),
+    }
+    Path("tokenizer.json").write_text(content[damage], encoding="utf-8")
+    stored = Tokenizer.read(Place.of("."), original.vocabulary)
+    for use in (stored.encode, stored.encode_plainly, lambda _: stored.decode([0]), lambda _: stored.byte_lengths):
+        with pytest.raises(UserError, match=re.escape(str(Place.of("tokenizer.json")))):
+            use("a")
+
+
+def test_the_first_releases_ids_can_be_rebuilt():
+    """The expected values are from release 0.1.0."""
+    unigram_with_markers().save("unigram.json")
+    old = pickle.loads(pickle.dumps(FirstReleaseTokenizer.from_name("unigram.json")))
+    assert type(old) is FirstReleaseTokenizer
+    assert old.hash == "a1e9818ebbf4c039fee3116e2423371946bd5eab89d45f1513924711dd91adce"
+    assert old.encode_batch(["a <s>b</s> <unk>"]).ids.tolist() == [3, 4, 3, 30, 3, 22, 32, 5, 30, 3, 31, 22, 32, 3, 0]
+    assert old.decode(old.encode("a <s>b")) == "a < s>b"
+
+
+def test_the_built_in_tokenizers_keep_their_definitions():
+    """A run resumes only on data with the same hash. The expected values are from release 0.1.0."""
+    bpe = tokenizer.train_bpe(["the cat sat on the mat"] * 2, size=270)
+    built = [bpe, tokenizer.of_bytes(), tokenizer.of_characters("ab宋"), tokenizer.of_ids(5)]
+    assert [ours.hash[:12] for ours in built] == ["39080fee2467", "9baacb1dd589", "b9b9c9d9cfb1", "4af869c984ae"]
 
 
 @pytest.mark.slow
-def test_both_libraries_class_every_known_character_alike():
-    """Each character follows a letter, a digit and a punctuation mark, and merges with the one of its own class."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    merges = [(left, right) for left in "a1Ġ!" for right in alphabet]  # "Ġ" is the byte-level spelling of a space.
-    ours = Tokenizer.adapt(byte_level_bpe([*alphabet, *map("".join, merges)], merges))
-
-    unassigned_or_surrogate = ("Cn", "Cs")
-    characters = [
-        char for char in map(chr, range(0x40000)) if unicodedata.category(char) not in unassigned_or_surrogate
-    ]
-    text = "".join(f"a{char}\n1{char}\n!{char}\n" for char in characters)
-    assert ours.fast_encoder(text).tolist() == ours.encode_plainly(text).tolist()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "bpe"])
-def test_fast_ids_on_all_real_corpora(name):
-    texts = {corpus: read_real_corpus(corpus) for corpus in REAL_TEXT_CORPORA}
-    if name == "bpe":
-        ours = tokenizer.train_bpe([text[:200_000] for text in texts.values()], size=8192)
-    else:
-        with needing_the_hub():
-            ours = tokenizer.from_name(name)
-        assert ours.vocabulary.end_id == 50256
-        assert len(ours.revision) == 40  # A git commit.
-
-    for corpus, text in texts.items():
-        assert ours.fast_encoder(text).tolist() == ours.encode_plainly(text).tolist(), corpus
+@pytest.mark.parametrize(
+    ("name", "end", "text", "lost"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "<|im_end|>", "a\x04b <|im_end|>", 1),
+        ("google-t5/t5-small", "</s>", "one\ntwo", 1),
+        ("google-bert/bert-base-uncased", "[SEP]", "One\ntwo", 2),
+        ("FacebookAI/xlm-roberta-base", "</s>", "price <s>ten</s> nine", 0),
+    ],
+)
+def test_tokenizers_from_the_hub(name, end, text, lost):
+    with needing_the_hub():
+        ours = tokenizer.from_name(name)
+    ids, _, lost_bytes = ours.encode_batch([text])
+    assert ours.decode([ours.vocabulary.end_id]) == end
+    assert ours.vocabulary.end_id not in ids
+    assert lost_bytes.tolist() == [lost]

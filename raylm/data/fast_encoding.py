@@ -1,26 +1,26 @@
-"""Faster ways to compute the token ids of `tokenizers`. Each is used only where it provably gives the same ids.
+"""Faster ways to compute the token ids of `tokenizers`, which is their plain twin.
 
-A character-level tokenizer becomes a lookup table, and a byte-level BPE like GPT-2's runs in tiktoken.
+A character-level tokenizer becomes a lookup table. A byte-level BPE runs in fastokens, which follows the same
+tokenizer.json by the same rules. `tokenizer_forms.py` says which forms it is trusted with.
 """
 
+import json
+import os
 import sys
 import unicodedata
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
-import tokenizers
 
-Spec = dict[str, Any]  # A parsed tokenizer.json.
-Encoder = Callable[[str], np.ndarray | None]  # It returns None for a text that it must leave to `tokenizers`.
-
-# GPT-2's pre-tokenizer pattern. The outer group holds all alternatives that need no look-ahead, which lets the regex
-# engine try them together in one automaton.
-_GPT2_PATTERN = r"(?:'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)|\s+(?!\S)|\s+"
+from raylm.data import tokenizer_forms
+from raylm.data.tokenizer_forms import Spec
 
 _CODE_POINTS = sys.maxunicode + 1
 _CHECKED_CODE_POINTS = 0x40000  # Unicode's planes 0 to 3. The higher ones hold no letters or digits so far.
+_MONGOLIAN_VOWEL_SEPARATOR = 0x180E  # It is white space to the regex engine of fastokens, but not to `tokenizers`.
+_LONG_S_CONTRACTION = "'ſ"  # A pattern that ignores case reads this as "'s" in `tokenizers`, but not in fastokens.
 
 
 def _byte_of_symbol() -> dict[str, int]:
@@ -36,120 +36,116 @@ def _byte_of_symbol() -> dict[str, int]:
 BYTE_OF_SYMBOL = _byte_of_symbol()
 
 
-def build(spec: Spec, backend: tokenizers.Tokenizer) -> Encoder | None:
-    """A fast encoder for this tokenizer, or None if there is none that is sure to agree with it."""
-    if is_per_character(spec):
-        return _lookup_encoder(spec["model"])
-    if splits_like_gpt2(spec) and _tiktoken_agrees(spec, backend):
-        return _tiktoken_encoder(spec["model"])
-    return None
+class UnsupportedError(Exception):
+    """No fast encoder can do this. The message is a phrase that says why."""
 
 
-def splits_like_gpt2(spec: Spec) -> bool:
-    """Whether this is a byte-level BPE that splits text into words by GPT-2's pattern and by nothing else."""
-    pre_tokenizer = spec["pre_tokenizer"] or {}
-    return (
-        pre_tokenizer.get("type") == "ByteLevel"
-        and bool(pre_tokenizer.get("use_regex", True))
-        and not pre_tokenizer["add_prefix_space"]
-        and _is_plain_bpe(spec)
-    )
+class Encoder(ABC):
+    """A fast encoder. Several threads may use it at once."""
+
+    @abstractmethod
+    def accepts(self, text: str) -> bool:
+        """Whether this text is sure to get the ids of `tokenizers`, and the vocabulary has all of its characters."""
+
+    def may_alter(self, text: str) -> bool:
+        """Whether the ids of an accepted text could stand for a different text."""
+        return False
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of accepted texts, end to end, and the number of ids of each text."""
+
+    def __call__(self, text: str) -> np.ndarray | None:
+        """The ids of one text, or None if it must be left to `tokenizers`."""
+        return self.encode([text])[0] if self.accepts(text) else None
 
 
-def is_per_character(spec: Spec) -> bool:
-    """Whether each character becomes exactly one token, whatever its neighbours are."""
-    model = spec["model"]
-    return (
-        _is_plain_bpe(spec)
-        and spec["pre_tokenizer"] is None
-        and model.get("unk_token") in model["vocab"]
-        and not any(model.get(key) for key in ("merges", "fuse_unk", "byte_fallback", "ignore_merges"))
-    )
+def build(spec: Spec) -> Encoder:
+    """The fast encoder for this tokenizer. It raises `UnsupportedError` if there is none."""
+    if tokenizer_forms.is_per_character(spec):
+        return _LookupEncoder(spec["model"])
+    if obstacle := tokenizer_forms.obstacle(spec):
+        raise UnsupportedError(obstacle)
+    return _ByteLevelEncoder(spec)
 
 
-def _is_plain_bpe(spec: Spec) -> bool:
-    """Whether this is a deterministic BPE that neither alters the text nor looks for added words in it."""
-    model = spec["model"]
-    return (
-        model.get("type") == "BPE"
-        and not any(model.get(key) for key in ("continuing_subword_prefix", "end_of_word_suffix", "dropout"))
-        and spec["normalizer"] is None
-        and all(token["special"] for token in spec["added_tokens"])
-    )
+class _LookupEncoder(Encoder):
+    def __init__(self, model: Spec) -> None:
+        self._unknown_id = model["vocab"][model["unk_token"]]
+        self._id_of_code_point = np.full(_CODE_POINTS, self._unknown_id, np.uint32)
+        for symbol, token_id in model["vocab"].items():
+            if len(symbol) == 1:
+                self._id_of_code_point[ord(symbol)] = token_id
+
+    def accepts(self, text: str) -> bool:
+        return self._unknown_id not in self._id_of_code_point.take(code_points(text))
+
+    def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        ids = self._id_of_code_point.take(code_points("".join(texts)))
+        return ids, np.array([len(text) for text in texts], np.int64)
 
 
-def _lookup_encoder(model: Spec) -> Encoder:
-    vocab = model["vocab"]
-    unknown_id = vocab[model["unk_token"]]
-    id_of_code_point = np.full(_CODE_POINTS, unknown_id, np.uint32)
-    for symbol, token_id in vocab.items():
-        if len(symbol) == 1:
-            id_of_code_point[ord(symbol)] = token_id
-    return lambda text: id_of_code_point[_code_points(text)]
+class _ByteLevelEncoder(Encoder):
+    def __init__(self, spec: Spec) -> None:
+        import fastokens  # It is imported here, so that only preparing data with a byte-level tokenizer needs it.
 
-
-def _merged_tokens(model: Spec) -> list[str]:
-    """The result of each merge, in the order of the merges."""
-    return ["".join(pair) for pair in model["merges"]]
-
-
-def _tiktoken_agrees(spec: Spec, backend: tokenizers.Tokenizer) -> bool:
-    """Whether tiktoken merges every text as `tokenizers` does.
-
-    `tokenizers` merges the listed pair that comes first; tiktoken merges any pair whose result comes first.
-
-    They agree if every merged token comes from one merge and encodes as itself. To see why, suppose that they first
-    differ where tiktoken joins an unlisted pair into the token t. All merges inside that stretch so far were listed
-    ones, the same that t alone would go through. So t alone would be stuck at that pair and not encode as itself.
-    """
-    model = spec["model"]
-    merged = _merged_tokens(model)
-    tokens = [*BYTE_OF_SYMBOL, *merged]
-    special = {token["content"] for token in spec["added_tokens"]}
-    return (
-        len(set(tokens)) == len(tokens)
-        and model["vocab"].keys() >= set(tokens)
-        and special.isdisjoint(tokens)
-        and not model.get("ignore_merges")
-        and BYTE_OF_SYMBOL.keys() >= set("".join(merged))
-        and all(len(backend.model.tokenize(token)) == 1 for token in merged)
-    )
-
-
-def _tiktoken_encoder(model: Spec) -> Encoder:
-    import tiktoken  # It is imported here, so that only preparing data with a byte-level tokenizer needs it.
-
-    # tiktoken numbers tokens by merge priority, which it calls their rank. A table turns ranks back into token ids.
-    tokens = [*BYTE_OF_SYMBOL, *_merged_tokens(model)]
-    id_of_rank = np.array([model["vocab"][token] for token in tokens], np.uint32)
-    to_latin1 = str.maketrans(BYTE_OF_SYMBOL)
-    ranks = {token.translate(to_latin1).encode("latin-1"): rank for rank, token in enumerate(tokens)}
-
-    # Without any special token, tiktoken matches an empty one at each byte, which halves its speed. This one is never
-    # allowed in a call, so a text that spells it stays text.
-    special_tokens = {"<|unused|>": len(ranks)}
-    encoding = tiktoken.Encoding("raylm", pat_str=_GPT2_PATTERN, mergeable_ranks=ranks, special_tokens=special_tokens)
-
-    def encode(text: str) -> np.ndarray | None:
-        # The two libraries may know different Unicode versions, and so disagree on whether a new character is a letter.
-        if not text.isascii() and _unassigned_mask()[_code_points(text)].any():
-            return None
+        # raylm runs an encoder on each core. By default, each would start a thread with a cache for every core too.
+        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+        encoding_steps = {
+            **spec,
+            "pre_tokenizer": tokenizer_forms.simplified_pre_tokenizer(spec),
+            "post_processor": None,
+            "decoder": None,
+        }
         try:
-            return id_of_rank[encoding.encode_to_numpy(text, disallowed_special=())]
-        except ValueError:  # tiktoken's regex engine gives up on a million spaces in a row.
-            return None
+            self._backend = fastokens.Tokenizer.from_json_str(json.dumps(encoding_steps))
+        except ValueError as error:
+            raise UnsupportedError(f"fastokens cannot load it ({error})") from None
 
-    return encode
+        # Some vocabularies lack rare bytes. `tokenizers` drops those, or puts the unknown token in their place.
+        missing_bytes = [byte for symbol, byte in BYTE_OF_SYMBOL.items() if symbol not in spec["model"]["vocab"]]
+        self._missing_ascii = [chr(byte) for byte in missing_bytes if byte < 0x80]
+        self._is_declined = _is_classed_differently()
+        if missing_bytes:
+            self._is_declined = self._is_declined | _contains_any_byte(missing_bytes)
+        self._composes = tokenizer_forms.composes_characters(spec)
+
+    def accepts(self, text: str) -> bool:
+        if text.isascii():  # This takes constant time.
+            return not any(character in text for character in self._missing_ascii)
+        return _LONG_S_CONTRACTION not in text and not self._is_declined.take(code_points(text)).any()
+
+    def may_alter(self, text: str) -> bool:
+        return self._composes and not text.isascii() and not unicodedata.is_normalized("NFC", text)
+
+    def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        # It releases the GIL. `split_special_tokens` makes it encode the spelling of a special token as plain text.
+        ids, offsets = self._backend.encode_batch_flat(list(texts), split_special_tokens=True)
+        return np.frombuffer(ids, np.uint32), np.diff(np.frombuffer(offsets, np.int64))
 
 
-def _code_points(text: str) -> np.ndarray:
-    return np.frombuffer(text.encode("utf-32-le"), np.uint32)
+def code_points(text: str) -> np.ndarray:
+    """The number of each character."""
+    return np.frombuffer(text.encode("utf-32-le", errors="surrogatepass"), np.uint32)
 
 
 @cache
-def _unassigned_mask() -> np.ndarray:
-    """For each code point, whether Python's Unicode version leaves it unassigned. All of the higher planes count."""
+def _is_classed_differently() -> np.ndarray:
+    """For each code point, whether the two libraries could disagree that it is a letter, a digit or white space.
+
+    They may know different Unicode versions. So all that Python's version leaves unassigned count, as do all of the
+    higher planes, and the surrogates, which are not text.
+    """
     categories = (unicodedata.category(chr(point)) for point in range(_CHECKED_CODE_POINTS))
     mask = np.ones(_CODE_POINTS, bool)
-    mask[:_CHECKED_CODE_POINTS] = np.fromiter((category == "Cn" for category in categories), bool)
+    mask[:_CHECKED_CODE_POINTS] = np.fromiter((category in ("Cn", "Cs") for category in categories), bool)
+    mask[_MONGOLIAN_VOWEL_SEPARATOR] = True
     return mask
+
+
+def _contains_any_byte(values: list[int]) -> np.ndarray:
+    """For each code point, whether its UTF-8 has one of these bytes."""
+    characters = np.arange(_CODE_POINTS, dtype=np.uint32).tobytes().decode("utf-32-le", errors="surrogatepass")
+    utf8 = np.frombuffer(characters.encode(errors="surrogatepass"), np.uint8)
+    starts = np.flatnonzero((utf8 & 0xC0) != 0x80)  # All bytes of a character but the first have the form 10xxxxxx.
+    return np.logical_or.reduceat(np.isin(utf8, values), starts)

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 import tokenizers
 
-from raylm.data import fast_encoding, special_tokens, tokenizer
+from raylm.data import special_tokens, tokenizer, tokenizer_forms
 from raylm.data.tokenizer import Tokenizer
 
 
@@ -19,7 +19,7 @@ class FirstReleaseTokenizer(Tokenizer):
     @cached_property
     def cuts_at_word_ends(self) -> bool:
         spec = self._spec
-        return fast_encoding.splits_like_gpt2(spec) or fast_encoding.is_per_character(spec)
+        return tokenizer_forms.splits_like_gpt2(spec) or tokenizer_forms.is_per_character(spec)
 
     def encode_plainly(self, text: str) -> np.ndarray:
         ids = self._encode_with(self.backend, text)

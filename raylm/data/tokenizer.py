@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -16,7 +17,7 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
 
-from raylm.data import fast_encoding, special_tokens, token_text
+from raylm.data import fast_encoding, special_tokens, token_text, tokenizer_forms
 from raylm.data.special_tokens import END
 from raylm.data.word_ends import WORD_END
 from raylm.errors import UserError
@@ -89,7 +90,8 @@ class Tokenizer:
     def _new_backend(self) -> tokenizers.Tokenizer:
         backend = _parse(self.definition, self._origin)
         backend.encode_special_tokens = True  # This makes it encode the spelling of a special token as plain text.
-        if backend.id_to_token(self.vocabulary.size) is not None or backend.id_to_token(self.vocabulary.end_id) is None:
+        ids = backend.get_vocab().values()
+        if self.vocabulary.end_id not in ids or max(ids) >= self.vocabulary.size:
             raise UserError(
                 f"{self._origin} does not have the {self.vocabulary.size:,} token ids that it was stored with. "
                 "Restore the original file."
@@ -97,25 +99,38 @@ class Tokenizer:
         return backend
 
     @cached_property
-    def _spec(self) -> fast_encoding.Spec:
+    def _spec(self) -> tokenizer_forms.Spec:
         """The definition as `tokenizers` understands it, with every default spelled out."""
         return json.loads(self.backend.to_str())
 
     @cached_property
     def cuts_at_word_ends(self) -> bool:
         """Whether the parts of a text that is cut at a word end provably give the token ids of the whole."""
-        return fast_encoding.splits_like_gpt2(self._spec) or fast_encoding.is_per_character(self._spec)
+        return self._safe_cuts is WORD_END
 
     @cached_property
+    def _safe_cuts(self) -> re.Pattern[str] | None:
+        return tokenizer_forms.safe_cuts(self._spec)
+
+    @cached_property
+    def _fast_encoder_or_reason(self) -> fast_encoding.Encoder | str:
+        try:
+            return fast_encoding.build(self._spec)
+        except fast_encoding.UnsupportedError as error:
+            return str(error)
+
+    @property
     def fast_encoder(self) -> fast_encoding.Encoder | None:
-        return fast_encoding.build(self._spec, self.backend)
+        encoder = self._fast_encoder_or_reason
+        return None if isinstance(encoder, str) else encoder
 
-    @cached_property
+    @property
     def slow_path_reason(self) -> str | None:
         """A phrase that says why no fast encoder serves this tokenizer, or None if one does or it encodes no text."""
-        if not self.vocabulary.is_text or self.fast_encoder is not None:
+        if not self.vocabulary.is_text:
             return None
-        return "it is not a byte-level BPE of a known form"
+        reason = self._fast_encoder_or_reason
+        return reason if isinstance(reason, str) else None
 
     @cached_property
     def byte_lengths(self) -> np.ndarray:
@@ -123,31 +138,61 @@ class Tokenizer:
         if not self.vocabulary.is_text:
             return np.zeros(self.vocabulary.size, np.int64)
         lengths = token_text.byte_lengths(self.backend, self.vocabulary.size)
-        lengths[list(self._special_tokens)] = 0
-        if self.vocabulary.unknown_id is not None:
-            lengths[self.vocabulary.unknown_id] = 0
+        lengths[self._is_special] = 0
         return lengths
 
     def encode_batch(self, texts: Sequence[str]) -> Encoded:
         """Encode several texts, and measure what each loses. Several threads may call this at once."""
-        arrays = [self.encode(text) for text in texts]
-        lost_bytes = [self._lost_bytes(text, ids) for text, ids in zip(texts, arrays, strict=True)]
-        return Encoded(
-            ids=np.concatenate([np.empty(0, np.uint32), *arrays]),
-            lengths=np.array([len(ids) for ids in arrays], np.int64),
-            lost_bytes=np.array(lost_bytes, np.int64),
-        )
+        chunks_of_texts = [self._chunks(text) for text in texts]
+        ids, lengths, lost_bytes = self._encode_chunks([chunk for chunks in chunks_of_texts for chunk in chunks])
+        if len(lengths) > len(texts):
+            first_chunks = np.cumsum([0, *map(len, chunks_of_texts[:-1])])
+            lengths = np.add.reduceat(lengths, first_chunks)
+            lost_bytes = np.add.reduceat(lost_bytes, first_chunks)
+        return Encoded(ids, lengths, lost_bytes)
 
-    def _lost_bytes(self, text: str, ids: np.ndarray) -> int:
-        return token_text.lost_bytes(text, self.decode(ids[ids != self.vocabulary.unknown_id]))
+    def _encode_chunks(self, chunks: list[str]) -> Encoded:
+        ids, lengths, is_done = self._encode_fast(chunks)
+        lost_bytes = np.zeros(len(chunks), np.int64)
+        encoder = self.fast_encoder
+        may_lose = ~is_done
+        if encoder is not None:
+            may_lose |= np.array([encoder.may_alter(chunk) for chunk in chunks], bool)
+        if not may_lose.any():
+            return Encoded(ids, lengths, lost_bytes)
+
+        arrays = np.split(ids, np.cumsum(lengths[:-1]))
+        for index in np.flatnonzero(may_lose):
+            if not is_done[index]:
+                arrays[index] = self.encode_plainly(chunks[index])
+                lengths[index] = len(arrays[index])
+            known_ids = arrays[index][arrays[index] != self.vocabulary.unknown_id]
+            lost_bytes[index] = token_text.lost_bytes(chunks[index], self.decode(known_ids))
+        return Encoded(np.concatenate(arrays), lengths, lost_bytes)
+
+    def _encode_fast(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The fast encoder's ids, their number for each text, and for each text whether its ids can be used."""
+        encoder = self.fast_encoder
+        if encoder is None:
+            return np.empty(0, np.uint32), np.zeros(len(texts), np.int64), np.zeros(len(texts), bool)
+
+        is_done = np.array([encoder.accepts(text) for text in texts], bool)
+        accepted = [text if is_accepted else "" for text, is_accepted in zip(texts, is_done, strict=True)]
+        ids, lengths = encoder.encode(accepted)
+        # A model whose merges form a special token needs the care of `encode_plainly`.
+        special_positions = np.flatnonzero(self._is_special.take(ids))
+        is_done[np.searchsorted(np.cumsum(lengths), special_positions, side="right")] = False
+        return ids, lengths, is_done
+
+    def _chunks(self, text: str) -> list[str]:
+        if len(text) <= _CHUNK_CHARACTERS or self._safe_cuts is None:
+            return [text]
+        return list(_split(text, self._safe_cuts))
 
     def encode(self, text: str) -> np.ndarray:
         """The same token ids as `encode_plainly`, by a fast path where there is one."""
-        if self.fast_encoder is not None:
-            ids = self.fast_encoder(text)
-            if ids is not None:
-                return ids
-        return self.encode_plainly(text)
+        ids, _, is_done = self._encode_fast([text])
+        return ids.copy() if is_done[0] else self.encode_plainly(text)  # The fast encoder's array is read-only.
 
     def encode_plainly(self, text: str) -> np.ndarray:
         """Encode with `tokenizers` alone. For a short text, that is quicker than building the fast encoder."""
@@ -161,8 +206,7 @@ class Tokenizer:
         return ids
 
     def _encode_with(self, backend: tokenizers.Tokenizer, text: str) -> np.ndarray:
-        is_long = len(text) > _CHUNK_CHARACTERS
-        chunks = _split_at_word_ends(text) if is_long and self.cuts_at_word_ends else [text]
+        chunks = self._chunks(text)
         try:
             encoded = [backend.encode_batch_fast([chunk], add_special_tokens=False)[0].ids for chunk in chunks]
         except Exception as error:  # `tokenizers` raises no narrower type.
@@ -183,6 +227,11 @@ class Tokenizer:
         return is_reserved
 
     @cached_property
+    def _is_special(self) -> np.ndarray:
+        """For each id, whether it is reserved or is the unknown token."""
+        return self._is_reserved | (np.arange(self.vocabulary.size) == self.vocabulary.unknown_id)
+
+    @cached_property
     def _backend_without_special_tokens(self) -> tokenizers.Tokenizer:
         backend = self._new_backend()
         # A token of one character stays, because that character could not be spelled without it.
@@ -194,22 +243,24 @@ class Tokenizer:
         return token_text.decode(self.backend, np.asarray(ids).tolist())
 
 
-def _split_at_word_ends(text: str) -> Iterator[str]:
-    """Cut a text into chunks, each at the first word end after `_CHUNK_CHARACTERS` characters."""
+def _split(text: str, safe_cuts: re.Pattern[str]) -> Iterator[str]:
+    """Cut a text into chunks, each at the first safe place after `_CHUNK_CHARACTERS` characters."""
     start = 0
     while True:
-        word_end = WORD_END.search(text, start + _CHUNK_CHARACTERS)
-        if word_end is None:
+        cut = safe_cuts.search(text, start + _CHUNK_CHARACTERS)
+        if cut is None:
             break
-        yield text[start : word_end.start()]
-        start = word_end.start()
+        yield text[start : cut.start()]
+        start = cut.start()
     yield text[start:]
 
 
 def _parse(definition: str, origin: Place | str) -> tokenizers.Tokenizer:
     try:
         return tokenizers.Tokenizer.from_str(definition)
-    except Exception as error:  # `tokenizers` raises no narrower type.
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # `tokenizers` raises no narrower type, and its Rust panics are no Exception.
         raise UserError(f"{origin} is not a tokenizer.json that `tokenizers` can read ({error}). Check it.") from None
 
 

@@ -5,6 +5,8 @@ import re
 # A word ends before a space or newline that follows a visible character. GPT-2's pre-tokenizer cuts there too: none of
 # its pieces runs from a visible character into white space, and none depends on the text before it.
 WORD_END = re.compile(r"(?<=\S)[ \n]")
+# Llama 3's and Qwen's pre-tokenizers join punctuation and the line ends after it, so they allow only these cuts.
+WORD_END_AT_SPACE = re.compile(r"(?<=\S) ")
 
 # The same rule for UTF-8 bytes. It may miss a word end, but it must not find a false one, so it lists only ranges
 # that hold no white space.
