@@ -30,6 +30,7 @@ os.environ.update(
     GCE_METADATA_ROOT="127.0.0.1:9",
     GCE_METADATA_HOST="127.0.0.1:9",
     RAYLM_NODE_CACHE=str(_home / "node"),
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     OMP_NUM_THREADS="1",

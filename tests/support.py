@@ -206,7 +206,7 @@ class Workshop:
 
     def job(self, family="gpt", changes=None):
         builder = JobBuilder.of(self.config(family, changes))
-        return builder.job("test", builder.prepare(map))
+        return builder.job("test", builder.prepare(map, "test"))
 
     def train(self, family="gpt", changes=None, workers=1, stop_at=None, run=None):
         """Train, or go on with `run`, under real DDP over gloo. The replicas must end up equal."""

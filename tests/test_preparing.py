@@ -1,18 +1,29 @@
 """Preparing a data set: its splits, what is dropped, and the cache with its faults."""
 
+import errno
+import gzip
+import io
 import json
 import os
 import shutil
+import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar
+from unittest.mock import Mock, patch
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from raylm.data.build import packing
+from raylm.data.build import encoding, packing
 from raylm.data.read import documents as reader
-from raylm.errors import UserError
+from raylm.errors import StorageError, UserError
+from raylm.storage import Place
 from tests.support import documents, prepared, sentences, small_units, stream, write_jsonl
+from tests.test_reading import as_csv, as_jsonl, as_table, as_tar, as_zip, write
 from tests.test_tokenizers import write_word_tokenizer
 
 SPLITS = ("train", "validation", "test")
@@ -201,3 +212,77 @@ def test_a_newer_format_is_refused_by_name():
     Path(dataset.path, "manifest.json").write_text(json.dumps(dataset.manifest | {"version": 99}))
     with pytest.raises(UserError, match="data set of format version 99"):
         prepared(dataset.path)
+
+
+class FailingFile(io.FileIO):
+    """A file whose reads fail once the shared `countdown` has run out."""
+
+    countdown: ClassVar[list[int]] = []
+    error: ClassVar[BaseException]
+
+    def readinto(self, target):
+        if self.countdown:
+            self.countdown[0] -= 1
+            if self.countdown[0] < 0:
+                self.countdown.clear()
+                raise self.error
+        return super().readinto(target)
+
+
+@pytest.mark.parametrize("error", [OSError(errno.EIO, "Input/output error"), KeyboardInterrupt()], ids=repr)
+@settings(max_examples=25)
+@given(failures=st.lists(st.integers(0, 90), min_size=1, max_size=3))
+def test_failures_at_any_read_give_the_same_shards_or_an_error(error, failures):
+    texts = sentences(30)
+    if not Path("corpus").exists():
+        write("corpus/a.parquet", as_table("parquet", texts[:8]))
+        write("corpus/b.jsonl", as_jsonl(texts[8:16]))
+        write("corpus/c.csv.gz", gzip.compress(as_csv(texts[16:22]).encode()))
+        write("corpus/d.zip", as_zip({"e.txt": texts[22]}))
+        write("corpus/f.tar", as_tar({"g.jsonl": as_jsonl(texts[23:])}))
+    open_file = Place.open
+
+    def open_failing(place):
+        return io.BufferedReader(FailingFile(place.path), 512) if "/corpus/" in place.path else open_file(place)
+
+    FailingFile.error = error
+    with small_units(600), tempfile.TemporaryDirectory() as cache, patch.object(Place, "open", open_failing):
+        FailingFile.countdown.clear()
+        expected = prepared("corpus")
+        assert documents(expected) == texts
+        for reads in failures:
+            FailingFile.countdown[:] = [reads]
+            with suppress(StorageError, KeyboardInterrupt):
+                assert prepared("corpus", cache_dir=cache).identity == expected.identity
+        FailingFile.countdown.clear()
+        assert prepared("corpus", cache_dir=cache).identity == expected.identity
+
+
+def test_receipts_of_other_work_units_are_not_taken(monkeypatch):
+    texts = sentences(60)
+    corpus = write_jsonl("a.jsonl", texts)
+    with small_units(500), monkeypatch.context() as patched:
+        patched.setattr("raylm.data.dataset.Dataset.write", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            prepared(corpus)
+    with small_units(900):  # The same numbers now name other ranges of the file.
+        assert documents(prepared(corpus)) == texts
+
+
+def test_a_file_that_grows_while_it_is_read_is_refused(monkeypatch):
+    corpus = write_jsonl("a.jsonl", sentences(9))
+    pack_unit = packing.pack_unit
+    monkeypatch.setattr(packing, "pack_unit", lambda task: write_jsonl(corpus, sentences(10)) and pack_unit(task))
+    with pytest.raises(UserError, match="changed while it was read"):
+        prepared(corpus)
+
+
+def test_threads_give_the_shards_of_one(monkeypatch):
+    corpus = write("a.jsonl.gz", gzip.compress(as_jsonl(sentences(300)).encode()))
+    monkeypatch.setattr(encoding, "BATCH_CHARACTERS", 200)
+    identities = set()
+    for cores in (1, 4):
+        monkeypatch.setattr(os, "cpu_count", lambda cores=cores: cores)
+        with small_units(2000):
+            identities.add(prepared(corpus, tokenizer="bpe", cache_dir=f"cache-{cores}", **HELD_OUT).identity)
+    assert len(identities) == 1

@@ -8,21 +8,26 @@ import itertools
 import json
 import lzma
 import os
+import tarfile
 import tempfile
+import zipfile
 from collections import Counter
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raylm.data.read import documents as reader
 from raylm.data.read import files, listing, records, units
-from raylm.data.read.formats import FORMATS
-from raylm.data.read.inputs import Reading
+from raylm.data.read.folder_rules import Search
+from raylm.data.read.formats import FORMATS, flat_tokens
+from raylm.data.read.inputs import Reading, TokenIds
 from raylm.errors import UserError
 from raylm.storage import Place
 from tests.support import documents, prepared, small_units, write_jsonl
@@ -77,7 +82,7 @@ def error_message(name, content, **settings):
 def whole_documents(path, unit_bytes, **settings):
     """Read a path unit by unit without preparing it, and join the pieces of each document."""
     reading = Reading(in_pieces=True, **settings)
-    found = files.find_files(path, "data.path", cache=Place.of("cache"))
+    found = files.find_files(path, Search("data.path", cache=Place.of("cache")))
     texts = []
     pieces = []
     for spans, size in units.cut(found.files, reading, unit_bytes):
@@ -85,7 +90,7 @@ def whole_documents(path, unit_bytes, **settings):
         for document in reader.read(unit, Counter()):
             pieces.append(document.content)
             if document.ends:
-                texts.append("".join(pieces))
+                texts.append("".join(pieces) if isinstance(pieces[0], str) else np.concatenate(pieces).tolist())
                 pieces = []
     assert not pieces
     return texts
@@ -154,16 +159,6 @@ def test_parquet_and_arrow_with_each_string_type(kind, dtype):
     name = "a.parquet" if kind == "parquet" else "a.arrow"
     assert read(name, as_table(kind, pa.array([*TEXTS, None], dtype), "TEXT")) == TEXTS
     assert "not a whole" in error_message("cut-" + name, as_table(kind)[:200])
-
-
-def test_folders_saved_by_hugging_face_datasets():
-    from datasets import Dataset, DatasetDict
-
-    splits = DatasetDict(train=Dataset.from_dict({"text": TEXTS}), test=Dataset.from_dict({"text": ["held"]}))
-    splits.save_to_disk("saved", num_shards={"train": 2, "test": 1})
-    write("saved/train/cache-0123.arrow", as_table("stream"))
-    assert documents(prepared("saved/train")) == documents(prepared("saved")) == TEXTS
-    assert documents(prepared("saved"), "test") == ["held"]
 
 
 @pytest.mark.parametrize("saved_as", ENCODERS)
@@ -247,7 +242,7 @@ def test_folders_globs_and_lists(capsys):
 def test_a_remote_glob_matches_as_a_local_one_does(pattern, path, expected):
     write(path, "text")
     assert bool(listing.glob_files(pattern)) == expected
-    assert bool(listing._glob_regex(pattern).match(path)) == expected
+    assert bool(listing.glob_regex(pattern).match(path)) == expected
 
 
 def test_the_current_folder_as_a_corpus_leaves_out_the_cache_and_held_out_files():
@@ -311,7 +306,10 @@ def test_a_bad_record_stops_the_job_or_is_counted(name, content, expected, unit_
         assert f"{name}, {expected}" in error_message(name, content)
         dataset = prepared(name, bad_records="skip")
     assert documents(dataset) == ["a", "c"]
-    assert list(dataset.manifest["counts"].values()) == [1]
+    (bytes_key, skipped_bytes), (records_key, skipped_records) = dataset.manifest["counts"].items()
+    assert (bytes_key, skipped_records) == ("bytes skipped by data.bad_records", 1)
+    assert records_key.startswith("records skipped")
+    assert 0 < skipped_bytes < len(content)
 
 
 @pytest.mark.parametrize(
@@ -322,7 +320,8 @@ def test_a_bad_record_stops_the_job_or_is_counted(name, content, expected, unit_
         ("a.csv", 'id,text\n1,"never closed\n2,b\n', "line 2: a quote opens here"),
         ("a.csv", "Title\nid;body\n1;a\n", "the fields are 'id', 'body'"),
         ("a.parquet", as_table("parquet", name="body"), "the fields are 'id', 'body'"),
-        ("a.zip", "PK", "cannot read .zip"),
+        ("a.zip", "PK", "is cut off, damaged"),
+        ("a.pdf", "%PDF", "cannot read .pdf"),
         ("a.txt", "x" * 3000, "longer than the limit of 1,000"),
         ("a.jsonl", "x" * 3000, "longer than the limit of 1,000"),
         ("a.json", '["' + "x" * 9000, "longer than the limit of 1,000"),
@@ -339,7 +338,7 @@ def test_token_ids():
     ids = {"tokenizer": "none", "vocab_size": 10}
     assert read("a.parquet", as_table("parquet", [[1, 8], [], [0]]), **ids) == ["1 8", "0"]
     assert read("a.csv", 'text\n"[1, 8]"\n0', **ids) == ["1 8", "0"]
-    assert "row 3: the id 9 is not in 0…8" in error_message("b.parquet", as_table("parquet", [[1], [2], [3, 9]]), **ids)
+    assert "row 3: the id 10 is not in 0…9" in error_message("b.pq", as_table("parquet", [[1], [2], [3, 10]]), **ids)
     assert "line 1: the id -1" in error_message("a.jsonl", '{"text": [-1]}', **ids)
     assert "whole numbers" in error_message("b.jsonl", '{"text": [1.5]}', **ids)
     assert "data.tokenizer=none" in error_message("c.jsonl", '{"text": [1]}')
@@ -359,12 +358,14 @@ def split_in_memory(text, separator):
     text = text.replace("\r\n", "\n")
     if separator is None:
         return [text]
+    if separator in ("line", "blank-line"):
+        text = text.replace("\r", "\n")
     if separator == "blank-line":
         lines = [line if line.strip() else "" for line in text.split("\n")]
         parts = "\n".join(lines).split("\n\n")
     else:
         parts = text.split("\n" if separator == "line" else separator)
-    return [part.strip("\n") for part in parts if part.strip()]
+    return [part.strip("\r\n") for part in parts if part.strip()]
 
 
 @pytest.mark.parametrize("separator", [None, "line", "blank-line", "<e>", "--"])
@@ -372,15 +373,6 @@ def split_in_memory(text, separator):
 def test_any_unit_boundaries_give_the_same_texts(separator, text, unit_bytes, block_bytes, mark):
     found = read_in_small_units("a.txt", f"{mark}x{text}", unit_bytes, block_bytes, separator=separator)
     assert found == split_in_memory(f"x{text}", separator)
-
-
-WRITERS = {"a.jsonl": as_jsonl, "a.json": json.dumps, "a.csv": as_csv, "a.parquet": partial(as_table, "parquet")}
-
-
-@pytest.mark.parametrize("name", WRITERS)
-@given(texts=document_lists, unit_bytes=unit_sizes, block_bytes=block_sizes)
-def test_any_unit_boundaries_give_the_same_records(name, texts, unit_bytes, block_bytes):
-    assert read_in_small_units(name, WRITERS[name](texts), unit_bytes, block_bytes) == texts
 
 
 def test_s3_files_folders_and_globs(s3):
@@ -392,3 +384,103 @@ def test_s3_files_folders_and_globs(s3):
     assert documents(prepared(s3("corpus/**/*.parquet"))) == documents(prepared(s3("corpus/a b.jsonl"))) == TEXTS
     with pytest.raises(UserError, match="does not exist"):
         prepared(s3("corpus/missing.txt"))
+
+
+def as_bare_tsv(texts):
+    return "id\ttext\n" + "".join(f"{number}\t{text}\n" for number, text in enumerate(texts))
+
+
+def as_zip(members):
+    sink = io.BytesIO()
+    with zipfile.ZipFile(sink, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return sink.getvalue()
+
+
+def as_tar(members):
+    sink = io.BytesIO()
+    with tarfile.open(fileobj=sink, mode="w") as archive:
+        for name, content in members.items():
+            data = content.encode() if isinstance(content, str) else content
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return sink.getvalue()
+
+
+def as_text_files(texts):
+    return {f"books/{number:02}.txt": text for number, text in enumerate(texts)}
+
+
+def as_npy(array):
+    sink = io.BytesIO()
+    np.save(sink, array)
+    return sink.getvalue()
+
+
+# Each form is a file's name, a function from texts to its content, and the settings that it needs.
+FORMS = [
+    ("a.jsonl", as_jsonl, {}),
+    ("a.json", json.dumps, {}),
+    ("a.csv", as_csv, {"quoting": True}),
+    ("a.tsv", partial(as_csv, delimiter="\t"), {"quoting": True}),
+    ("a.parquet", partial(as_table, "parquet"), {}),
+    ("a.arrow", partial(as_table, "stream"), {}),
+    ("headless.csv", lambda texts: as_csv(texts).partition("\n")[2], {"header": False, "field": "2", "quoting": True}),
+    ("nested.json", lambda texts: json.dumps({"a": [{"b": [{"c": text}]} for text in texts]}), {"field": "a.b.c"}),
+    ("lists.parquet", lambda texts: as_table("parquet", [[{"c": text} for text in texts]], "a"), {"field": "a.c"}),
+    ("a.jsonl.zst", lambda texts: pa.compress(as_jsonl(texts).encode(), "zstd", True), {}),
+    ("no-ending.gz", lambda texts: gzip.compress(as_jsonl(texts).encode()), {"format": "jsonl"}),
+    ("a.zip", lambda texts: as_zip({"a.jsonl": as_jsonl(texts)}), {}),
+    ("a.tgz", lambda texts: gzip.compress(as_tar(as_text_files(texts))), {}),
+    ("table.tar", lambda texts: as_tar({"a.parquet": as_table("parquet", texts)}), {}),
+]
+
+
+def prepare_in_small_units(name, content, unit_bytes, block_bytes, **settings):
+    with tempfile.TemporaryDirectory() as folder, small_units(unit_bytes, block_bytes):
+        return documents(prepared(write(f"{folder}/{name}", content), cache_dir=f"{folder}/cache", **settings))
+
+
+@pytest.mark.parametrize(("name", "writer", "options"), FORMS, ids=[form[0] for form in FORMS])
+@settings(max_examples=12)
+@given(texts=document_lists, unit_bytes=st.integers(20, 200), block_bytes=block_sizes)
+def test_any_texts_in_any_form_come_back_the_same(name, writer, options, texts, unit_bytes, block_bytes):
+    assert prepare_in_small_units(name, writer(texts), unit_bytes, block_bytes, **options) == texts
+
+
+@pytest.mark.parametrize(("name", "writer", "options"), FORMS[:5], ids=[form[0] for form in FORMS[:5]])
+@given(texts=document_lists, unit_bytes=unit_sizes, block_bytes=block_sizes)
+def test_any_unit_boundaries_give_the_same_records(name, writer, options, texts, unit_bytes, block_bytes):
+    assert read_in_small_units(name, writer(texts), unit_bytes, block_bytes, **options) == texts
+
+
+cells = st.lists(st.sampled_from(["a", " ", '"', '"', ",", "7"]), min_size=1, max_size=6).map("".join).filter(str.strip)
+
+
+@settings(max_examples=300)
+@given(texts=st.lists(cells, min_size=1, max_size=6))
+def test_a_table_without_quoting_is_read_right_or_refused_but_never_merged(texts):
+    assert read_in_small_units("a.tsv", as_bare_tsv(texts), 1000, 1000, quoting=False) == texts
+    try:
+        found = read_in_small_units("a.tsv", as_bare_tsv(texts), 1000, 1000)
+    except UserError as error:
+        assert "data.quoting=false" in str(error)
+    else:
+        assert not any("\t" in text or "\n" in text for text in found)
+
+
+@pytest.mark.parametrize("ending", [".bin", ".npy", ".bin.gz"])
+@given(
+    rows=st.lists(st.lists(st.integers(1, 8), max_size=12), min_size=1, max_size=6),
+    unit_bytes=unit_sizes,
+    block_bytes=block_sizes,
+    piece_tokens=st.integers(1, 20),
+)
+def test_any_unit_boundaries_give_the_same_token_ids(ending, rows, unit_bytes, block_bytes, piece_tokens):
+    ids = np.array([token for row in rows for token in [*row, 9]][:-1], "<u2")
+    content = {".bin": ids.tobytes(), ".npy": as_npy(ids), ".bin.gz": gzip.compress(ids.tobytes())}[ending]
+    with patch.object(flat_tokens, "PIECE_TOKENS", piece_tokens):
+        found = read_in_small_units(f"a{ending}", content, unit_bytes, block_bytes, token_ids=TokenIds(10, 9))
+    assert found == [row for row in rows if row]

@@ -19,11 +19,13 @@ from raylm.data.shards import Shard, ShardData
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError, check_version
 from raylm.storage import Place, digest, not_visible
+from raylm.terminal import html_facts, plural
 from raylm.vocabulary import Vocabulary
 
 MANIFEST = "manifest.json"
 FORMAT = "raylm data set"
 VERSION = 1
+READING = 2  # The version of the rules by which files become documents. Those of release 0.1.0 count as 1.
 
 SPLITS = ("train", "validation", "test")
 HELD_OUT_SPLITS = ("validation", "test")
@@ -80,6 +82,14 @@ class Dataset:
     def __repr__(self) -> str:
         return f"<raylm data set at {self.place}: {self.splits}>"
 
+    def _repr_html_(self) -> str:
+        splits = {
+            split.capitalize(): f"{plural(totals['documents'], 'document')}, {plural(totals['tokens'], 'token')}"
+            for split, totals in self.splits.items()
+        }
+        counts = {description.capitalize(): f"{count:,}" for description, count in self.manifest["counts"].items()}
+        return html_facts({"Data set": self.path, "Vocabulary": f"{self.vocabulary.size:,} ids"} | splits | counts)
+
     def __reduce__(self) -> tuple[type[Dataset], tuple[Place, dict[str, Any]]]:
         """Pickle without the cached properties. A worker reads the tokenizer itself if it needs it."""
         return Dataset, (self.place, self.manifest)
@@ -87,6 +97,10 @@ class Dataset:
     @property
     def path(self) -> str:
         return str(self.place)
+
+    @property
+    def reading(self) -> int:
+        return self.manifest.get("reading", 1)
 
     @cached_property
     def identity(self) -> str:
@@ -146,6 +160,7 @@ class Dataset:
             "splits": self.splits,
             "counts": self.manifest["counts"],
             "passed_over": self.manifest["passed_over"],
+            "warnings": self.manifest.get("warnings", []),
         }
 
     def damaged(self, file: str) -> UserError:

@@ -58,7 +58,15 @@ def token_dtype(vocabulary: Vocabulary) -> type[np.unsignedinteger]:
 
 
 def write(
-    folder: Place, data: ShardData, *, name: str, split: str, source: str, text_bytes: int, vocabulary: Vocabulary
+    folder: Place,
+    data: ShardData,
+    *,
+    name: str,
+    split: str,
+    source: str,
+    text_bytes: int,
+    vocabulary: Vocabulary,
+    lost_bytes: int = 0,
 ) -> Shard:
     """Write a shard into a data set's folder, and return its entry for the manifest."""
     tokens = data.tokens.astype(token_dtype(vocabulary), copy=False)
@@ -71,6 +79,7 @@ def write(
         tokens=len(tokens),
         bytes=text_bytes,
         hash=hashlib.sha256(content).hexdigest(),
+        lost_bytes=lost_bytes,
     )
     (folder / shard.path).write(content)
     return shard

@@ -75,6 +75,17 @@ def _check_input_kind(config: Config, origin: ModelFolder) -> None:
         )
 
 
+def warn_of_shorter_sequences(config: Config, origin: ModelFolder) -> None:
+    """The recipe's `data.seq_len` stands, since the origin's may need far more memory than the recipe was made for."""
+    if config.train.init_from and config.data.seq_len < origin.longest_seq_len:
+        warn(
+            f"data.seq_len={config.data.seq_len} is shorter than the {origin.longest_seq_len:,} tokens of context that "
+            f"{config.train.init_from} was trained with. This run's losses will be higher for that reason alone, and "
+            f"the model may forget how to use a longer context. To keep it, set data.seq_len={origin.longest_seq_len}, "
+            "with a smaller train.batch_size or train.micro_batch_size if memory is short."
+        )
+
+
 def check_branch(origin: ModelFolder, identity: dict[str, Any]) -> None:
     """Refuse a `train.resume_from` run that differs from its checkpoint's run in more than length and schedule."""
     manifest = Checkpoint(0, origin.place).manifest() or {}
@@ -93,3 +104,13 @@ def _fixed_in_a_branch(identity: dict[str, Any]) -> dict[str, Any]:
         for key, value in identity.items()
         if key == "optim.name" or not key.startswith(_PREFIXES_A_BRANCH_MAY_CHANGE)
     }
+
+
+def began_with_other_weights(origin: ModelFolder) -> bool:
+    """Whether the origin's run, or a run that it branched off, began with `train.init_from`."""
+    phase = origin.provenance
+    while phase:
+        if phase.get("settings", {}).get("train", {}).get("init_from"):
+            return True
+        phase = phase.get("earlier_phase")
+    return False

@@ -3,7 +3,7 @@
 It takes three calls, so that most mistakes are found before the slow preparation of the data:
 
     builder = JobBuilder.of(config)
-    dataset = builder.prepare(mapper)
+    dataset = builder.prepare(mapper, name)
     job = builder.job(name, dataset)
 
 A job's identity is the set of values that determine its result. The default run folder is named after a hash of it,
@@ -14,20 +14,22 @@ import hashlib
 import importlib.util
 import sys
 import tokenize
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from raylm.artifacts import trust
 from raylm.artifacts.checkpoints import SHUFFLE_KEY, Checkpoint
 from raylm.artifacts.job import Job
 from raylm.artifacts.model_folder import ModelFolder
 from raylm.artifacts.run import DATA_KEY, Run
 from raylm.data import loader
-from raylm.data.build import prepare
+from raylm.data.build import as_begun, prepare
+from raylm.data.build.builder import Mapper
 from raylm.data.chunk_counts import chunk_counts
 from raylm.data.dataset import Dataset
 from raylm.data.tokenizer import Tokenizer
-from raylm.drivers import continuing, micro_batching
+from raylm.drivers import continuing, earlier_runs, micro_batching
 from raylm.drivers.provenance import collect_provenance
 from raylm.errors import UserError
 from raylm.models.blueprint import Blueprint
@@ -63,13 +65,14 @@ class JobBuilder:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """The tokenizer of `train.init_from`, whose weights mean nothing with another one."""
-        if self.origin and self.config.train.init_from:
+        """The tokenizer of weights that began elsewhere, and so mean nothing with the one that `data` would give."""
+        if self.origin and (self.config.train.init_from or continuing.began_with_other_weights(self.origin)):
             return self.origin.tokenizer()
         return None
 
     def blueprint(self, vocabulary: Vocabulary) -> Blueprint:
-        return Blueprint(self.config.model, vocabulary, self.config.data.seq_len, self.source)
+        published_files = self.origin.blueprint.published_files if self.origin else None
+        return Blueprint(self.config.model, vocabulary, self.config.data.seq_len, self.source, published_files)
 
     def identity(self) -> dict[str, Any]:
         """The job's identity without its data. Each path is replaced by a hash of its content, so files may move."""
@@ -92,16 +95,41 @@ class JobBuilder:
                 from raylm.training.sharding_plan import check_shardable  # It imports torch.
 
                 check_shardable(model)
+        if self.origin:
+            continuing.warn_of_shorter_sequences(self.config, self.origin)
         if self.config.run.dir:
             run = Run(Place.of(self.config.run.dir))
             # The data is not known yet, so assume for now that it is what the stored run used.
             stored_identity = (run.record() or {}).get("identity", {})
             known_later = {key: stored_identity.get(key) for key in (DATA_KEY, micro_batching.IDENTITY_KEY)}
-            run.check(self.identity() | known_later)
+            run.check(self._as_begun("", known_later[DATA_KEY]).identity() | known_later)
 
-    def prepare(self, mapper: prepare.Mapper) -> Dataset:
-        """Tokenize the corpus into shards, unless the cache has them."""
-        dataset = prepare.prepare(self.config.data, mapper, self.tokenizer)
+    def _as_begun(self, name: str, data_identity: str | None) -> Self:
+        """Release 0.1.0 ignored a published model's start token. A run that began under it goes on without one."""
+        if not self.origin or self.config.model.document_start_id() is None:
+            return self
+        model = self.config.model.model_copy(update={"start_id": None})
+        earlier = replace(self, config=self.config.model_copy(update={"model": model}))
+        identity = earlier.identity() | {DATA_KEY: data_identity}
+        stored = Run(self._run_folder(name, identity)).record()
+        return earlier if stored and stored["identity"] == identity else self
+
+    def prepare(self, mapper: Mapper, name: str | None = None) -> Dataset:
+        """Tokenize the corpus into shards, unless the cache has them.
+
+        With `name`, as for `job`, a run that exists gets the data that it began with.
+        """
+        earlier = earlier_runs.identities_of_runs(self.config, name, self.identity()) if name else set()
+        if self.origin and self.config.train.resume_from:
+            earlier |= as_begun.identities_of_model(self.origin.provenance)
+        dataset = as_begun.prepare_as_begun(self.config.data, mapper, self.tokenizer, earlier)
+        return self._with_chunk_counts(dataset, mapper)
+
+    def prepare_as_first_release(self, mapper: Mapper) -> Dataset:
+        dataset = prepare.prepare(self.config.data, mapper, self.tokenizer, as_first_release=True)
+        return self._with_chunk_counts(dataset, mapper)
+
+    def _with_chunk_counts(self, dataset: Dataset, mapper: Mapper) -> Dataset:
         chunking = loader.chunking_for(dataset, self.config)
         if chunking and not dataset.place.is_local:
             chunk_counts(dataset, chunking, mapper)  # This stores them, so that the workers need not count.
@@ -109,6 +137,11 @@ class JobBuilder:
 
     def job(self, name: str, dataset: Dataset) -> Job:
         """The job on this data set. Unless `run.dir` is set, its folder's name starts with `name`."""
+        earlier = self._as_begun(name, dataset.identity)
+        if earlier is not self:
+            return earlier.job(name, dataset)
+
+        trust.note_training(self.config, self.source)
         loader.check_size(dataset, self.config)
         identity = self.identity() | {DATA_KEY: dataset.identity}
         if self.origin:

@@ -19,6 +19,7 @@ def collect_provenance(config: Config, dataset: Dataset, origin: ModelFolder | N
         "data": {
             "identity": dataset.identity,
             "path": dataset.path,
+            "reading": dataset.reading,
             "splits": dataset.splits,
             "tokenizer_revision": dataset.manifest["tokenizer"]["revision"],
         },

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from raylm.artifacts import trust
 from raylm.artifacts.model_folder import ModelFolder
-from raylm.data.build import prepare
+from raylm.data.build import as_begun, prepare
 from raylm.data.dataset import Dataset
 from raylm.data.loader import BatchLoader
 from raylm.errors import UserError
@@ -38,14 +39,19 @@ class Scoring:
     @classmethod
     def of(cls, folder: ModelFolder, changes: dict[str, Any]) -> Self:
         """`changes` holds the user's settings, by dotted key."""
+        trust.confirm_code(folder)
+        longest = folder.longest_seq_len
+        context = folder.blueprint.build(device="meta").context
+
         is_own_data = not any(key.startswith(("data.path", "data.mixture")) for key in changes)
-        values = _default_settings(folder, is_own_data) | changes
+        # Its own splits are scored as in training. Another corpus gets the longest context that the weights have seen.
+        seq_len = folder.blueprint.seq_len if is_own_data else min(longest, context or longest)
+        values = _default_settings(folder, is_own_data, seq_len) | changes
         config = recipe.with_absolute_paths(Config.checked(nest(values)))
 
         for key in changes:
             if not key.startswith(_SETTABLE_PREFIXES) or key == "data.tokenizer":
                 raise UserError(f"{key} is the model's own, or means nothing to an evaluation. Leave it out.")
-        context = folder.blueprint.build(device="meta").context
         if context and config.data.seq_len > context:
             raise UserError(
                 f"data.seq_len={config.data.seq_len} is more than the model's context of {context}. Lower it."
@@ -62,7 +68,10 @@ class Scoring:
             if dataset and self._was_trained_on(dataset) and not dataset.first_damage():
                 return dataset
 
-        dataset = prepare.prepare(self.config.data, mapper, tokenizer)
+        if self.is_own_data:
+            trust.confirm_corpus(self.folder, self.config.data)
+        earlier = as_begun.identities_of_model(self.folder.provenance) if self.may_reuse_data else set()
+        dataset = as_begun.prepare_as_begun(self.config.data, mapper, tokenizer, earlier)
         if dataset.tokenizer.hash != tokenizer.hash:
             raise UserError(f"{dataset.path} was prepared with another tokenizer than the model's. Give the corpus.")
         if self.may_reuse_data and not self._was_trained_on(dataset):
@@ -125,13 +134,14 @@ class Scoring:
         first_split, *other_splits = metrics
         return {
             "split": "all" if first_split == "train" else first_split,
+            "seq_len": self.config.data.seq_len,
             **metrics[first_split],
             "counts": dataset.manifest["counts"],
             **{split: metrics[split] for split in other_splits},
         }
 
 
-def _default_settings(folder: ModelFolder, is_own_data: bool) -> dict[str, Any]:
+def _default_settings(folder: ModelFolder, is_own_data: bool, seq_len: int) -> dict[str, Any]:
     """An evaluation's settings before the user's changes, by dotted key."""
     blueprint = folder.blueprint
     training_data = folder.provenance.get("settings", {}).get("data") or {}
@@ -143,10 +153,10 @@ def _default_settings(folder: ModelFolder, is_own_data: bool) -> dict[str, Any]:
         field = training_data.get("field", "text")
         data |= {"tokenizer": "none", "vocab_size": blueprint.vocabulary.size, "field": field}
     return flatten({"model": blueprint.settings.model_dump(), "data": data}) | {
-        "data.seq_len": blueprint.seq_len,
+        "data.seq_len": seq_len,
         "data.stride": None,
         "data.cache_dir": None,
-        "train.micro_batch_size": max(1, MICRO_BATCH_TOKENS // blueprint.seq_len),
+        "train.micro_batch_size": max(1, MICRO_BATCH_TOKENS // seq_len),
         # The default is this process, because Ray takes longer to start than most evaluations take.
         "cluster.workers": os.environ.get("RAYLM_WORKERS") or 0,
     }

@@ -41,6 +41,20 @@ SERVING_SETTINGS: dict[str, Any] = {
     "mixture": {"__all__": {"weight"}},
 }
 
+PATH_SETTINGS = {"train": "path", "validation": "validation_path", "test": "test_path"}  # By split.
+# The keys of `data` that each source of a mixture may override.
+READING_OPTIONS = (
+    "field",
+    "encoding",
+    "separator",
+    "format",
+    "delimiter",
+    "quoting",
+    "header",
+    "subset",
+    "find_splits",
+)
+
 DEFAULT_SHUFFLE_SHARDS = 8
 DEFAULT_BPE_VOCAB_SIZE = 8192
 MIN_BPE_VOCAB_SIZE = 257  # One id for each byte, and the end id.
@@ -74,8 +88,18 @@ def _canonical_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
+def _single_character(text: str) -> str:
+    character = "\t" if text in ("tab", "\\t") else text
+    if len(character) != 1 or character in '"\r\n':
+        raise ValueError("should be one character, such as | or ;, or the word tab")
+    return character
+
+
 Time = Annotated[str, AfterValidator(_check_time)]
 Encoding = Annotated[str, AfterValidator(_canonical_encoding)]
+FileFormat = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "npy", "uint16", "uint32"]
+FieldName = Annotated[Name, BeforeValidator(lambda name: str(name) if type(name) is int else name)]  # Or a number.
+Delimiter = Annotated[str, AfterValidator(_single_character)]
 Paths = Annotated[Name | Annotated[list[Name], Field(min_length=1)], Bracketed]
 
 
@@ -90,12 +114,24 @@ class Source(Section):
     """The source's validation split, as in `data.validation_path`."""
     test_path: Paths | None = None
     """The source's test split, as in `data.test_path`."""
-    field: Name | None = None
+    field: FieldName | None = None
     """Overrides `data.field` for this source."""
     encoding: Encoding | None = None
     """Overrides `data.encoding` for this source."""
     separator: Name | None = None
     """Overrides `data.separator` for this source."""
+    format: FileFormat | None = None
+    """Overrides `data.format` for this source."""
+    delimiter: Delimiter | None = None
+    """Overrides `data.delimiter` for this source."""
+    quoting: bool | None = None
+    """Overrides `data.quoting` for this source."""
+    header: bool | None = None
+    """Overrides `data.header` for this source."""
+    subset: Name | None = None
+    """Overrides `data.subset` for this source."""
+    find_splits: bool | None = None
+    """Overrides `data.find_splits` for this source."""
 
 
 class DataSettings(Section):
@@ -114,8 +150,21 @@ class DataSettings(Section):
     """The fraction of `path` that is held out for validation. 0 holds out nothing."""
     test_fraction: Fraction = 0.0
     """The fraction of `path` that is held out for the test split."""
-    field: Name = "text"
-    """The field or column that holds a document. `a.b` selects a field of nested JSON."""
+    subset: Name | None = None
+    """Which of the subsets (`configs`) in a data set's card to read. The default is the card's own."""
+    find_splits: bool | None = None
+    """`false` reads all of a folder as one corpus, even if its files or subfolders are named for splits."""
+    format: FileFormat | None = None
+    """The format of the files. By default each file's ending gives it."""
+    field: FieldName = "text"
+    """The field or column that holds a document. `a.b` reaches into nested records and into lists of them."""
+    delimiter: Delimiter | None = None
+    """The character between the cells of a table. By default it is found among the comma, semicolon, tab and bar."""
+    quoting: bool | None = None
+    """`false` reads tables in which a quote is plain text. `true` confirms that a table is quoted as CSV is."""
+    header: bool | None = None
+    """`false` reads tables without a header; `field` is then a column's number, from 1. `true` confirms that the first
+    line that names `field` is the header."""
     encoding: Encoding | None = None
     """The text encoding of the files. The default is UTF-8, unless a byte-order mark names another."""
     separator: Name | None = None
@@ -170,7 +219,7 @@ class DataSettings(Section):
 
     def sources(self) -> dict[str, Source]:
         """Return the sources by name, with their reading options filled in. A single corpus has the name ""."""
-        reading_options = self.model_dump(include={"field", "encoding", "separator"})
+        reading_options = self.model_dump(include=set(READING_OPTIONS))
         if self.path:
             paths = self.model_dump(include={"path", "validation_path", "test_path"})
             return {"": Source(**paths, **reading_options)}

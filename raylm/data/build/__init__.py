@@ -2,10 +2,10 @@
 
 Start at `prepare.py`, which looks in the cache, and then read `builder.py`, which runs these stages in order:
 
-1. `corpus.py` finds the files and divides them into work units.
+1. `corpus.py` finds the files and divides them into work units. `doubts.py` checks the settings against them.
 2. `selection.py` decides which documents are kept, and in which split.
 3. `survey.py` makes a first pass, if one is needed to train a tokenizer or to find duplicates.
-4. `packing.py` tokenizes each work unit and writes its shards.
+4. `packing.py` tokenizes each work unit with `encoding.py`, and writes its shards.
 5. `slicing.py` cuts finished shards, to apply `data.max_tokens` or to hold out the tail of a corpus.
 
 Stages 3 and 4 handle each work unit on its own, so they can run on a cluster. The shards depend only on the files and

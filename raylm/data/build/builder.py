@@ -2,20 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from raylm import terminal
 from raylm.data import tokenizer
-from raylm.data.build import packing, survey
+from raylm.data.build import doubts, packing, survey
 from raylm.data.build.corpus import Corpus
 from raylm.data.build.packing import PackTask, Receipt
 from raylm.data.build.selection import Selection
 from raylm.data.build.slicing import ShardSlicer
 from raylm.data.build.survey import PassageSample, SurveyTask
-from raylm.data.dataset import SPLITS, Dataset
-from raylm.data.read import files
+from raylm.data.dataset import READING, SPLITS, Dataset
+from raylm.data.read import archives, files
+from raylm.data.read.archives import UnpackTask
+from raylm.data.read.formats.text import LEFT_WHOLE
 from raylm.data.read.units import Unit, shard_tokens
 from raylm.data.shards import Shard
 from raylm.data.tokenizer import Tokenizer
@@ -28,6 +31,8 @@ from raylm.terminal import plural, say, tracked, warn
 # a cluster needs to start.
 LOCAL_SURVEY_BYTES = 32 << 20
 LOCAL_PACK_BYTES = 256 << 10
+MIN_PARALLEL_UNITS = 64  # With this many units of one size, each gets one core.
+UNPACKED_FOLDER = "unpacked"  # It holds the members of archives while the data set is built.
 
 
 class Mapper(Protocol):
@@ -51,16 +56,18 @@ class DatasetBuilder:
         self.folder = fence.folder
         self.mapper = mapper
         self.counts = Counter[str]()  # What was dropped or changed. The manifest stores these by their description.
+        self.warnings: list[str] = []  # The manifest stores these too, so that each later command repeats them.
 
     def build(self, fixed_tokenizer: Tokenizer | None) -> Dataset:
         """Run all stages. Without `fixed_tokenizer`, a tokenizer is learned from the corpus."""
+        file_count = plural(len(self.corpus.all_files), "file")
+        say(f"Preparing {file_count} ({terminal.size(self.corpus.size)}) in {self.folder}")
+        if self.corpus.archives:
+            self._unpack_archives()
         corpus = self.corpus
-        say(f"Preparing {plural(len(corpus.all_files), 'file')} ({terminal.size(corpus.size)}) in {self.folder}")
-        if corpus.passed_over:
-            warn(f"Passed over {plural(len(corpus.passed_over), 'file')}: {files.describe(corpus.passed_over)}.")
+        self._announce(fixed_tokenizer)
 
-        # Both kinds of learned tokenizer allow a text to be cut at word ends.
-        units = corpus.units(cuts_at_word_ends=fixed_tokenizer is None or fixed_tokenizer.cuts_at_word_ends)
+        units = corpus.units(fixed_tokenizer)
         selections = {source: corpus.selection(source, units) for source in corpus.files}
 
         used_tokenizer, duplicates = self._survey(units, selections, fixed_tokenizer)
@@ -83,7 +90,44 @@ class DatasetBuilder:
         final_shards = []
         for source, selection in selections.items():
             final_shards += self._finish_source(source, selection, packed, used_tokenizer)
+        self._warn_of_counts(packed)
         return self._publish(final_shards, used_tokenizer)
+
+    def _unpack_archives(self) -> None:
+        packed = self.corpus.archives
+        tasks = [UnpackTask(file, self.folder / UNPACKED_FOLDER / f"{number:06}") for number, file in enumerate(packed)]
+        mapper = map if sum(file.size for file in packed) < LOCAL_SURVEY_BYTES else self.mapper
+        members = tracked(mapper(archives.unpack, tasks), "Unpacking", len(tasks))
+        self.corpus = self.corpus.with_members(dict(zip((file.place for file in packed), members, strict=True)))
+
+    def _announce(self, fixed_tokenizer: Tokenizer | None) -> None:
+        """Say what will be read, and how, before the slow part starts."""
+        corpus = self.corpus
+        for note in corpus.notes:
+            say(note)
+        if corpus.passed_over:
+            warn(f"Passed over {plural(len(corpus.passed_over), 'file')}: {files.describe(corpus.passed_over)}.")
+        for warning in [] if corpus.as_first_release else doubts.warnings(corpus):
+            self._warn(warning)
+        if fixed_tokenizer and fixed_tokenizer.slow_path_reason:
+            say(
+                f"This tokenizer takes the slow path, through `tokenizers`, because {fixed_tokenizer.slow_path_reason}."
+            )
+
+    def _warn_of_counts(self, packed: list[Shard]) -> None:
+        lost_bytes = self.counts[packing.LOST_BYTES]
+        if lost_bytes:
+            fraction = lost_bytes / sum(shard.bytes for shard in packed)
+            self._warn(
+                f"The tokenizer dropped or altered {plural(lost_bytes, 'byte')} of the text ({100 * fraction:.2g}%). "
+                "The model never sees those, and its bits per byte read too low."
+            )
+        if self.counts[LEFT_WHOLE] >= max(1, sum(file.format == "text" for file in self.corpus.all_files)):
+            self._warn("data.separator matched nothing between two documents, so each text file is one document.")
+
+    def _warn(self, warning: str) -> None:
+        warn(warning)
+        self.warnings.append(warning)
 
     def _survey(
         self, units: list[Unit], selections: dict[str, Selection], fixed_tokenizer: Tokenizer | None
@@ -131,7 +175,7 @@ class DatasetBuilder:
 
         With `data.max_tokens`, the units run in waves that double in size, so that little is read beyond the limit.
         """
-        receipts = packing.read_receipts(self.folder)
+        receipts = packing.read_receipts(self.folder, tasks)
         if receipts:
             say(f"Resuming: {len(receipts)} of {plural(len(tasks), 'work unit')} are already done.")
 
@@ -165,6 +209,9 @@ class DatasetBuilder:
         return packed
 
     def _pack_wave(self, tasks: list[PackTask]) -> dict[str, Receipt]:
+        # A file that cannot be split, such as a compressed one, would otherwise keep one core busy and the rest idle.
+        fair_share = max(2 * self.corpus.unit_bytes, sum(task.unit.size for task in tasks) // MIN_PARALLEL_UNITS)
+        tasks = [replace(task, uses_all_cores=len(tasks) == 1 or task.unit.size > fair_share) for task in tasks]
         receipts = self._map(packing.pack_unit, tasks, label="Tokenizing", local_below_bytes=LOCAL_PACK_BYTES)
         return {task.unit.name: receipt for task, receipt in zip(tasks, receipts, strict=True)}
 
@@ -217,6 +264,7 @@ class DatasetBuilder:
                 if file not in final_files:
                     file.remove()
 
+        commits = self.corpus.pins.commits
         dataset = Dataset.write(
             self.folder,
             final_shards,
@@ -225,7 +273,11 @@ class DatasetBuilder:
             sources=[{"path": str(file.place), "bytes": file.size} for file in self.corpus.all_files],
             counts=dict(sorted(self._nonzero_counts().items())),
             passed_over=self.corpus.passed_over,
-            **({"commits": self.corpus.commits} if self.corpus.commits else {}),
+            notes=self.corpus.notes,
+            warnings=self.warnings,
+            reading=1 if self.corpus.as_first_release else READING,
+            **({"commits": commits} if commits else {}),
         )
-        (self.folder / packing.RECEIPTS_FOLDER).remove()
+        for folder in (packing.RECEIPTS_FOLDER, UNPACKED_FOLDER):
+            (self.folder / folder).remove()
         return dataset

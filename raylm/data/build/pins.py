@@ -2,7 +2,7 @@
 
 import re
 
-from raylm.settings.config import Source
+from raylm.settings.config import PATH_SETTINGS, Source
 from raylm.storage import Place
 from raylm.storage.place import HUB_SCHEME
 
@@ -16,7 +16,7 @@ class Pins:
     def apply(self, source: Source) -> Source:
         """Return the source with a commit in each of its hf:// paths."""
         changes: dict[str, str | list[str]] = {}
-        for key in ("path", "validation_path", "test_path"):
+        for key in PATH_SETTINGS.values():
             paths = getattr(source, key)
             if paths:
                 changes[key] = self._pin(paths) if isinstance(paths, str) else [self._pin(path) for path in paths]

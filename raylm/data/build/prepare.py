@@ -6,19 +6,27 @@ file's hash stands for its time, so a commit that leaves the corpus's files alon
 """
 
 from raylm.data import tokenizer
+from raylm.data.build import doubts, first_release
 from raylm.data.build.builder import DatasetBuilder, Mapper, shard_settings
 from raylm.data.build.corpus import Corpus
 from raylm.data.build.pins import without_commit
-from raylm.data.dataset import FOLDER_NAME_DIGITS, MANIFEST, VERSION, Dataset
+from raylm.data.dataset import FOLDER_NAME_DIGITS, MANIFEST, READING, VERSION, Dataset
+from raylm.data.first_release_tokenizer import FirstReleaseTokenizer
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError
 from raylm.settings.config import DataSettings
 from raylm.storage import Place, digest, storage_root
 from raylm.storage.lock import locked_in_turn
-from raylm.terminal import warn
+from raylm.terminal import say, warn
 
 
-def prepare(settings: DataSettings, mapper: Mapper = map, model_tokenizer: Tokenizer | None = None) -> Dataset:
+def prepare(
+    settings: DataSettings,
+    mapper: Mapper = map,
+    model_tokenizer: Tokenizer | None = None,
+    *,
+    as_first_release: bool = False,
+) -> Dataset:
     """The data set for these settings, which is built if the cache does not hold it intact.
 
     `mapper` runs the work units. `model_tokenizer` is that of an existing model, and overrides `settings.tokenizer`.
@@ -27,20 +35,32 @@ def prepare(settings: DataSettings, mapper: Mapper = map, model_tokenizer: Token
     if dataset is not None:
         return dataset
 
-    corpus, fixed_tokenizer, folder = _locate_in_cache(settings, model_tokenizer)
+    corpus, fixed_tokenizer, folder = _locate_in_cache(settings, model_tokenizer, as_first_release)
     dataset, _ = _check_cached(folder)
     if dataset is not None:
-        return dataset
+        return _reused(dataset, corpus)
 
     with locked_in_turn(folder) as fence:
         # Another job may have built it while this one waited for the lock.
         dataset, damaged_file = _check_cached(folder)
         if dataset is not None:
-            return dataset
+            return _reused(dataset, corpus)
         if damaged_file:
             warn(f"{folder / damaged_file} is damaged. Preparing the data again.")
             (folder / MANIFEST).remove()
         return DatasetBuilder(corpus, fence, mapper).build(fixed_tokenizer)
+
+
+def _reused(dataset: Dataset, corpus: Corpus) -> Dataset:
+    """Repeat what was said when the data set was built, and list the files that are passed over now."""
+    for note in dataset.manifest.get("notes", []):
+        say(note)
+    for warning in dataset.manifest.get("warnings", []):
+        warn(warning)
+    archives = tuple(f"{file.place.path}/" for file in corpus.archives)
+    stored = dataset.manifest["passed_over"]
+    in_archives = {path: reason for path, reason in stored.items() if Place.of(path).path.startswith(archives)}
+    return Dataset(dataset.place, dataset.manifest | {"passed_over": corpus.passed_over | in_archives})
 
 
 def find_prepared(settings: DataSettings, model_tokenizer: Tokenizer | None = None) -> Dataset | None:
@@ -48,11 +68,11 @@ def find_prepared(settings: DataSettings, model_tokenizer: Tokenizer | None = No
     dataset = _dataset_at_path(settings)
     if dataset is not None:
         return dataset
-    _, _, folder = _locate_in_cache(settings, model_tokenizer)
+    _, _, folder = _locate_in_cache(settings, model_tokenizer, as_first_release=False)
     return Dataset.at(folder)
 
 
-def tokenizer_for(settings: DataSettings) -> Tokenizer | None:
+def tokenizer_for(settings: DataSettings, as_first_release: bool = False) -> Tokenizer | None:
     """The tokenizer that the settings name, or None if it has to be learned from the corpus."""
     if settings.tokenizer in ("bpe", "char"):
         return None
@@ -60,6 +80,8 @@ def tokenizer_for(settings: DataSettings) -> Tokenizer | None:
         return tokenizer.of_ids(settings.vocab_size or 0)
     if settings.tokenizer == "byte":
         return tokenizer.of_bytes()
+    if as_first_release:
+        return FirstReleaseTokenizer.from_name(settings.tokenizer)
     return tokenizer.from_name(settings.tokenizer)
 
 
@@ -79,13 +101,19 @@ def _dataset_at_path(settings: DataSettings) -> Dataset | None:
 
 
 def _locate_in_cache(
-    settings: DataSettings, model_tokenizer: Tokenizer | None
+    settings: DataSettings, model_tokenizer: Tokenizer | None, as_first_release: bool
 ) -> tuple[Corpus, Tokenizer | None, Place]:
     """The corpus, its tokenizer unless that has to be learned, and its data set's folder in the cache."""
+    if not as_first_release:
+        doubts.check_separators(settings)
     cache = Place.of(settings.cache_dir) if settings.cache_dir else storage_root() / "cache"
-    corpus = Corpus.find(settings, cache)
-    fixed_tokenizer = model_tokenizer or tokenizer_for(settings)
-    return corpus, fixed_tokenizer, cache / _cache_key(corpus, fixed_tokenizer)
+    corpus = Corpus.find(settings, cache, as_first_release)
+    fixed_tokenizer = model_tokenizer or tokenizer_for(settings, as_first_release)
+    if fixed_tokenizer and as_first_release:
+        fixed_tokenizer = FirstReleaseTokenizer(
+            fixed_tokenizer.definition, fixed_tokenizer.vocabulary, fixed_tokenizer.revision
+        )
+    return corpus, fixed_tokenizer, cache / _cache_key(corpus, fixed_tokenizer)[:FOLDER_NAME_DIGITS]
 
 
 def _cache_key(corpus: Corpus, fixed_tokenizer: Tokenizer | None) -> str:
@@ -94,7 +122,15 @@ def _cache_key(corpus: Corpus, fixed_tokenizer: Tokenizer | None) -> str:
         # Such a tokenizer counts by its content, not by its name or by the settings for learning one.
         settings.update(tokenizer=fixed_tokenizer.hash, vocab_size=None, tokenizer_sample=None)
     file_stamps = [(without_commit(file.place), file.size, file.modified) for file in corpus.all_files]
-    return digest([VERSION, settings, file_stamps])[:FOLDER_NAME_DIGITS]
+    if corpus.as_first_release:
+        return digest([VERSION, first_release.key_settings(settings), file_stamps])
+
+    # A changed card can move files between splits, and a changed tokenizer_config.json can name another end token.
+    split_sizes = {
+        source: {split: len(part) for split, part in files.items()} for source, files in corpus.files.items()
+    }
+    end_id = fixed_tokenizer.vocabulary.end_id if fixed_tokenizer else None
+    return digest([VERSION, READING, settings, file_stamps, split_sizes, end_id])
 
 
 def _check_cached(folder: Place) -> tuple[Dataset | None, str | None]:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from raylm.data.read import documents
-from raylm.data.read.documents import HEAD, Document
+from raylm.data.read.records import HEAD_CHARACTERS, Document
 from raylm.data.read.units import Unit
 
 MIN_DOCUMENTS_TO_SPLIT_BY_HASH = 32
@@ -50,7 +50,8 @@ class Selection:
         if self.by_tail or not self.held_out_fraction:
             return "train"
         # Only the document's start is hashed, so that all pieces of a long one get the same draw.
-        draw = hash64(document.head or document.content[:HEAD]) / 2**64
+        head = document.content[:HEAD_CHARACTERS] if document.head is None else document.head
+        draw = hash64(head) / 2**64
         # The two splits take opposite ends of the range, so that changing one fraction leaves the other split alone.
         if draw < self.validation_fraction:
             return "validation"
@@ -94,7 +95,8 @@ class Selection:
                 file_is_one_document = span.file.format == "text" and not unit.reading.separator
                 if file_is_one_document and span.start:
                     continue
-                for split, _ in self.documents(replace(unit, spans=(span,)), Counter()):
-                    yield split
+                for split, document in self.documents(replace(unit, spans=(span,)), Counter()):
+                    if document.ends or file_is_one_document:
+                        yield split
                     if file_is_one_document:
                         break

@@ -8,6 +8,7 @@ A shard that is cut is written under a new name. The original stays intact until
 an interrupted preparation can still resume from its receipts.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -121,6 +122,8 @@ class ShardSlicer:
             split=split,
             source=shard.source,
             text_bytes=text_bytes,
+            # Where in the shard the text was lost is not known any more, so each part gets its share.
+            lost_bytes=min(text_bytes, math.ceil(shard.lost_bytes * (stop - start) / shard.tokens)),
             vocabulary=self.vocabulary,
         )
 

@@ -2,7 +2,8 @@
 
 Reading has three stages, with a module for each:
 
-1. `files` finds the files that a path means, with the help of `listing`.
+1. `files` finds the files that a path means, with the help of `listing`, `archives` and `folder_rules`. `splits` then
+   tells the training files from held-out ones, with the help of `cards`.
 2. `units` cuts those files into work units, which can be read in parallel.
 3. `documents` reads a work unit and checks each record. Start there.
 

@@ -3,27 +3,20 @@
 import bz2
 import codecs
 import gzip
-import io
 import lzma
+import shlex
+import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
-import pyarrow as pa
-
-from raylm.data.read.inputs import File, Span
+from raylm.data.read.inputs import File, Reading, Span
 from raylm.errors import StorageError, UserError
 
 BLOCK_BYTES = 1 << 20
-
-DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
-    "gzip": gzip.open,
-    "bzip2": bz2.open,
-    "xz": lzma.open,
-    "zstd": lambda raw: io.BufferedReader(pa.CompressedInputStream(raw, "zstd")),
-}
+ZSTD_MAX_WINDOW_LOG = 31  # The format's largest window, 2 GiB, as `zstd --long=31` writes. The default limit is 27.
 
 BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",  # It starts with the mark of UTF-16-LE, so it must be tried first.
@@ -40,22 +33,62 @@ ENCODINGS_WITHOUT_MARK = {"utf-16": "utf-16-le", "utf-32": "utf-32-le", "utf-8-s
 NUL_SAMPLE_BYTES = 4096
 MAX_NUL_FRACTION = 0.2
 
-REPLACEMENT_CHARACTER = "\ufffd"
-UNDECODABLE = "\udcff"  # A lone surrogate, which valid text never holds. It makes its record a bad one.
+# With `data.bad_records=skip`, each byte that cannot be decoded becomes this lone surrogate, which valid text never
+# holds. No built-in error handler would do: "surrogateescape" fails on damaged UTF-16, and the U+FFFD of "replace" also
+# occurs in sound text from the web.
+UNDECODABLE = "\udcff"
+MARK_UNDECODABLE = "raylm.mark"
+
+
+def _mark_undecodable(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return UNDECODABLE * (error.end - error.start), error.end
+
+
+codecs.register_error(MARK_UNDECODABLE, _mark_undecodable)
+
+
+@contextmanager
+def _open_zstd(raw: BinaryIO) -> Iterator[BinaryIO]:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
+    options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: ZSTD_MAX_WINDOW_LOG}
+    try:
+        with zstd.open(raw, options=options) as stream:
+            yield cast(BinaryIO, stream)
+    except zstd.ZstdError as error:
+        raise OSError(str(error)) from None
+
+
+DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
+    "gzip": gzip.open,
+    "bzip2": bz2.open,
+    "xz": lzma.open,
+    "zstd": _open_zstd,
+}
 
 
 @contextmanager
 def open_decompressed(file: File) -> Iterator[BinaryIO]:
     """Open a file's content. An I/O error inside the `with` block becomes a message that names the file."""
-    with file.place.open() as raw:
+    with file.open() as raw:
         try:
-            yield DECOMPRESSORS[file.compression](raw) if file.compression else raw
+            with DECOMPRESSORS[file.compression](raw) if file.compression else raw as stream:
+                yield stream
         except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-            if isinstance(error, FileNotFoundError) or not file.compression:
+            if is_read_error(error) or not file.compression:
                 raise StorageError(f"Cannot read {file.place}: {error}. Run the same command again.") from error
             raise UserError(
                 f"{file.place} is cut off, damaged or not {file.compression} at all ({error}). Fetch it again."
             ) from None
+
+
+def is_read_error(error: BaseException | None) -> bool:
+    """Whether the disk or the store failed. Libraries raise `OSError` for damaged content too, but without a number."""
+    return isinstance(error, FileNotFoundError) or getattr(error, "errno", None) is not None
 
 
 def byte_blocks(file: File, start: int = 0, end: int | None = None) -> Iterator[bytes]:
@@ -89,40 +122,49 @@ def encoding_of(file: File, first_block: bytes, setting: str | None) -> tuple[st
     sample = first_block[:NUL_SAMPLE_BYTES]
     if sample.count(0) > MAX_NUL_FRACTION * len(sample):
         raise UserError(
-            f"{file.place} is not utf-8 text: it is full of NUL bytes, from offset {sample.index(0)} on. If it is "
-            "UTF-16 or UTF-32 without a byte-order mark, name its encoding, as in data.encoding=utf-16-le."
+            f"{file.place} is not utf-8 text: it is full of NUL bytes, from offset {sample.index(0)} on. If it is an "
+            "archive or holds token ids, give it its usual ending. If it is UTF-16 or UTF-32 without a byte-order "
+            "mark, convert it to UTF-8. If all files are, name their encoding, as in data.encoding=utf-16-le."
         )
     return "utf-8", 0
 
 
-def text_blocks(span: Span, encoding: str | None, skip_bad: bool, counts: Counter[str] | None = None) -> Iterator[str]:
-    """A span's text, one block at a time, with LF for each CRLF. Those changes are added to `counts`, if it is given.
+def text_blocks(
+    span: Span, reading: Reading, counts: Counter[str] | None = None, *, cr_ends_lines: bool = False
+) -> Iterator[str]:
+    """A span's text, one block at a time, with LF for each CRLF. Such changes are added to `counts`, if it is given.
 
-    Bytes that cannot be decoded raise an error, or become `UNDECODABLE` with `skip_bad`.
+    Bytes that cannot be decoded raise an error, or become `UNDECODABLE` with `reading.skip_bad`. With `cr_ends_lines`,
+    a lone CR becomes LF too.
     """
+    line_ends = {"\r\n": "CRLF"}
+    if cr_ends_lines and not reading.as_first_release:
+        line_ends["\r"] = "CR"
+
     held_back = ""
-    for decoded, is_last in _decode(span, encoding, skip_bad):
+    for decoded, is_last in _decode(span, reading):
         text = held_back + decoded
         held_back = ""
         if text.endswith("\r") and not is_last:  # Its LF may start the next block.
             text = text[:-1]
             held_back = "\r"
-        if "\r" in text and "\r\n" in text:  # The search for one character is much faster, and nearly always fails.
-            if counts is not None:
-                counts["CRLF line ends read as LF"] += text.count("\r\n")
-            text = text.replace("\r\n", "\n")
+        if "\r" in text:
+            for line_end, name in line_ends.items():
+                if counts is not None:
+                    counts[f"{name} line ends read as LF"] += text.count(line_end)
+                text = text.replace(line_end, "\n")
         yield text
 
 
-def _decode(span: Span, setting: str | None, skip_bad: bool) -> Iterator[tuple[str, bool]]:
+def _decode(span: Span, reading: Reading) -> Iterator[tuple[str, bool]]:
     """The text of each block, and whether it is the last. An empty span has one empty block."""
     blocks = byte_blocks(span.file, span.start, span.end)
     block = next(blocks, b"")
     if span.start:
         encoding, mark_length = "utf-8", 0  # Only UTF-8 files are split into spans.
     else:
-        encoding, mark_length = encoding_of(span.file, block, setting)
-    decoder = _MarkingDecoder(encoding) if skip_bad else codecs.getincrementaldecoder(encoding)()
+        encoding, mark_length = encoding_of(span.file, block, reading.encoding)
+    decoder = codecs.getincrementaldecoder(encoding)(MARK_UNDECODABLE if reading.skip_bad else "strict")
 
     block_end = span.start + len(block)
     block = block[mark_length:]
@@ -145,38 +187,8 @@ def _decode(span: Span, setting: str | None, skip_bad: bool) -> Iterator[tuple[s
 def _undecodable(file: File, encoding: str, offset: int) -> UserError:
     return UserError(
         f"{file.place}, line {line_at(file, offset)}: the bytes at offset {offset} are not {encoding} text. Convert "
-        "the file to UTF-8, or name its encoding, as in data.encoding=cp1252 (Western Windows) or "
-        "data.encoding=gb18030 (Chinese); that setting covers every file without a byte-order mark. "
-        "If the file is only damaged, data.bad_records=skip leaves out the damaged records."
+        f"this file to UTF-8, as with `iconv -f cp1252 -t utf-8 {shlex.quote(file.place.name)}`. If all files have one "
+        "other encoding, name it, as in data.encoding=cp1252 (Western Windows) or data.encoding=gb18030 (Chinese); "
+        "that setting covers every file without a byte-order mark, and would garble those that are UTF-8. "
+        "If the file is only damaged, data.bad_records=skip leaves out the damage."
     )
-
-
-class _MarkingDecoder:
-    """An incremental decoder that puts `UNDECODABLE` where bytes cannot be decoded.
-
-    No built-in error handler does this. "surrogateescape" fails on damaged UTF-16, and the U+FFFD of "replace" also
-    occurs in sound text from the web. A U+FFFD stands for an error only if decoding with "ignore" lacks it.
-    """
-
-    def __init__(self, encoding: str) -> None:
-        self.replacing = codecs.getincrementaldecoder(encoding)("replace")
-        self.ignoring = codecs.getincrementaldecoder(encoding)("ignore")
-
-    def decode(self, block: bytes, final: bool) -> str:
-        replaced = self.replacing.decode(block, final)
-        sound = self.ignoring.decode(block, final)
-        if len(replaced) == len(sound):
-            return sound
-
-        first, *others = replaced.split(REPLACEMENT_CHARACTER)
-        parts = [first]
-        position = len(first)  # In `sound`.
-        for text in others:
-            if sound.startswith(REPLACEMENT_CHARACTER, position):
-                parts.append(REPLACEMENT_CHARACTER)
-                position += 1
-            else:
-                parts.append(UNDECODABLE)
-            parts.append(text)
-            position += len(text)
-        return "".join(parts)

@@ -59,15 +59,21 @@ def glob_root(pattern: Place) -> Place:
     return pattern.at(before_wildcard.rpartition("/")[0])
 
 
+def with_literal_brackets(pattern: str) -> str:
+    """The glob in which "[2024] notes" is a folder's name, and not a choice of one digit."""
+    return re.sub(r"(\[[*?\[]\])|\[", lambda match: match[1] or "[[]", pattern)  # "[[]" and "[*]" are escapes already.
+
+
 def glob_files(pattern: str) -> list[File]:
     """The files that match a glob, and all files in the folders that match it."""
     place = Place.of(pattern)
     if not place.is_local:
-        regex = _glob_regex(place.path)
+        regex = glob_regex(place.path)
         return [file for file in walk(glob_root(place)) if regex.match(file.place.path)]
 
     # The pattern is used as it was written. `place.path` adds the current folder, whose name may hold brackets.
     local_pattern = os.path.expanduser(pattern.removeprefix("file://"))
+    _check_listable(local_pattern)
     files: list[File] = []
     for path in glob.glob(local_pattern, recursive=True):
         match = Place.of(path)
@@ -78,7 +84,22 @@ def glob_files(pattern: str) -> list[File]:
     return files
 
 
-def _glob_regex(pattern: str) -> re.Pattern[str]:
+def _check_listable(pattern: str) -> None:
+    """`glob` passes in silence over a folder that it cannot list, so this tries each folder that it has to list."""
+    parents = pattern
+    while WILDCARD.search(parents):
+        parents, name = os.path.split(parents)
+        if not WILDCARD.search(name):
+            continue
+        listed = os.path.join(parents or ".", "**" if name == "**" else "", "")
+        for folder in glob.glob(listed, recursive=True):
+            try:
+                os.scandir(folder).close()
+            except OSError as error:
+                _raise_unlistable(error)
+
+
+def glob_regex(pattern: str) -> re.Pattern[str]:
     """A regular expression for the paths that match a glob or lie in a folder that does."""
     from fsspec.utils import glob_translate  # fsspec is slow to import, and only remote globs need it.
 

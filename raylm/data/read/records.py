@@ -1,5 +1,7 @@
 """What a format's reader yields or raises, and the splitting of text into records that most readers need."""
 
+import io
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,10 +14,10 @@ HEAD_CHARACTERS = 1 << 16  # The hash of this many characters from its start dec
 
 
 class Document(NamedTuple):
-    """A document, or one piece of a text file that is too long to hold at once."""
+    """A document, or one piece of a document that is too long to hold at once."""
 
     content: str | np.ndarray  # Text or token ids.
-    head: str | None = None  # For a piece, the first `HEAD_CHARACTERS` of its document. Otherwise None.
+    head: str | np.ndarray | None = None  # For a piece, the first `HEAD_CHARACTERS` of its document. Otherwise None.
     ends: bool = True  # False for every piece but the last.
 
 
@@ -25,11 +27,24 @@ class BadRecord:
 
     kind: str  # The manifest counts skipped records under this name.
     detail: str  # For the error message.
+    content: Any  # What skipping the record loses.
+
+    @property
+    def size(self) -> int:
+        """The bytes of `content`: a text in UTF-8, and any other value as JSON."""
+        if isinstance(self.content, bytes | np.ndarray):
+            return memoryview(self.content).nbytes  # type: ignore[arg-type]
+        text = self.content
+        if not isinstance(text, str):
+            text = json.dumps(text, ensure_ascii=False, default=str)
+        return len(text.encode(errors="replace"))  # An undecodable byte counts as one.
 
 
 # A record is its line or row number, counted from 1, and its value. Lines count from the start of the span, and rows
-# from the start of the file. The value is whatever `data.field` holds, a `BadRecord`, or a `Document` for a piece.
+# from the start of the file. The value is one that `data.field` leads to, a `BadRecord`, or a `Document` for a piece.
 Record = tuple[int, Any]
+
+SKIPPED_BYTES = "bytes skipped by data.bad_records"  # A key of the counts.
 
 
 class UnreadableFile(Exception):
@@ -76,3 +91,21 @@ def split_text(blocks: Iterable[str], separator: str) -> Iterator[tuple[int, str
     last = "".join([*unfinished, held_back])
     if last:
         yield line, last
+
+
+def split_lines(blocks: Iterable[str]) -> Iterator[str]:
+    """The lines of text that comes in blocks, each with its line end, which is LF or CR."""
+    lines_before = 0
+    unfinished: list[str] = []
+    for block in blocks:
+        lines = io.StringIO(block, newline="").readlines()
+        rest = lines.pop() if lines and not lines[-1].endswith(("\n", "\r")) else ""
+        if lines:
+            lines[0] = "".join([*unfinished, lines[0]])
+            unfinished = []
+        yield from lines
+        lines_before += len(lines)
+        unfinished.append(rest)
+        check_length(sum(map(len, unfinished)), lines_before + 1)
+    if any(unfinished):
+        yield "".join(unfinished)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from raylm.data.read.formats import arrow, csv_tsv, json_array, json_lines, parquet, text
+from raylm.data.read.formats import arrow, csv_tsv, flat_tokens, json_array, json_lines, parquet, text
 from raylm.data.read.inputs import File, Reading, Span, split_endings
 from raylm.data.read.records import Record
 
@@ -23,7 +23,7 @@ class Format:
     """In lower case, and without the ending of a compression."""
     read: Callable[[Span, Reading, Counter[str]], Iterator[Record]]
     """Yields a span's records, and counts in the Counter whatever it passes over or changes."""
-    numbered_by: Literal["line", "row"] = "line"
+    numbered_by: Literal["line", "row", "token"] = "line"
     """What the number of a record means in a message."""
     record_end: Callable[[Reading], re.Pattern[bytes] | None] = _no_record_end
     """Gives a pattern that finds the end of a record from any byte. A large file is then read in parallel ranges."""
@@ -32,14 +32,22 @@ class Format:
 
 
 FORMATS = {
-    "text": Format((".txt", ".text", ".md", ".markdown", ".rst"), text.read, record_end=text.record_end),
+    "text": Format(text.ENDINGS, text.read, record_end=text.record_end),
     "jsonl": Format((".jsonl", ".ndjson", ".jsonlines"), json_lines.read, record_end=json_lines.record_end),
     "json": Format((".json",), json_array.read),
     "csv": Format((".csv",), csv_tsv.read_csv),
     "tsv": Format((".tsv",), csv_tsv.read_tsv),
     "parquet": Format((".parquet", ".pq"), parquet.read, numbered_by="row", split=parquet.split),
     "arrow": Format((".arrow", ".feather", ".ipc"), arrow.read, numbered_by="row"),
+    "npy": Format((".npy",), flat_tokens.read, numbered_by="token", split=flat_tokens.split),
+    "bin": Format((".bin",), flat_tokens.read, numbered_by="token", split=flat_tokens.split),
+    # A .bin file takes the narrower of these two that holds the vocabulary, unless `data.format` names one.
+    "uint16": Format((), flat_tokens.read, numbered_by="token", split=flat_tokens.split),
+    "uint32": Format((), flat_tokens.read, numbered_by="token", split=flat_tokens.split),
 }
+TABLE_FORMATS = ("csv", "tsv")
+FORMATS_WITH_FIELDS = ("jsonl", "json", *TABLE_FORMATS, "parquet", "arrow")
+TOKEN_FORMATS = ("npy", "bin", "uint16", "uint32")
 
 FORMAT_BY_ENDING = {ending: name for name, file_format in FORMATS.items() for ending in file_format.endings}
 

@@ -21,4 +21,4 @@ def read(span: Span, reading: Reading, counts: Counter[str]) -> Iterator[Record]
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = pa.ipc.open_stream(stream)
-        yield from columnar.read_batches(span.file, batches, reading.field)
+        yield from columnar.read_batches(span.file, batches, reading)

@@ -7,9 +7,9 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from raylm.data.read.decoding import open_decompressed
-from raylm.data.read.fields import field_value, find_name, missing_field_message
-from raylm.data.read.inputs import File
+from raylm.data.read.decoding import is_read_error, open_decompressed
+from raylm.data.read.fields import field_values, find_name, missing_field_message
+from raylm.data.read.inputs import File, Reading
 from raylm.data.read.records import Record
 from raylm.errors import UserError
 
@@ -25,6 +25,8 @@ def open_table(file: File) -> Iterator[BinaryIO]:
         try:
             yield stream
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            if is_read_error(error):
+                raise
             raise UserError(f"{file.place} is not a whole {file.format} file ({error}). Fetch it again.") from None
 
 
@@ -37,14 +39,14 @@ def find_column(file: File, schema: pa.Schema, field: str) -> str:
     return column
 
 
-def read_batches(file: File, batches: Iterable[pa.RecordBatch], field: str, rows_before: int = 0) -> Iterator[Record]:
+def read_batches(
+    file: File, batches: Iterable[pa.RecordBatch], reading: Reading, rows_before: int = 0
+) -> Iterator[Record]:
     row = rows_before
     for batch in batches:
-        column = find_column(file, batch.schema, field)
+        column = find_column(file, batch.schema, reading.field)
         for start in range(0, len(batch), BATCH_ROWS):
-            for value in batch.column(column).slice(start, BATCH_ROWS).to_pylist():
+            for cell in batch.column(column).slice(start, BATCH_ROWS).to_pylist():
                 row += 1
-                if value is None:  # A null struct is an empty document too, not one that lacks the field.
-                    yield row, None
-                else:
-                    yield row, field_value({column: value}, field)
+                for value in field_values({column: cell}, reading):
+                    yield row, value

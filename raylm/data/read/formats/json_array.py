@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from raylm.data.read.decoding import text_blocks
-from raylm.data.read.fields import field_value
+from raylm.data.read.fields import field_values, too_deep
 from raylm.data.read.formats import json_lines
 from raylm.data.read.inputs import Reading, Span
 from raylm.data.read.records import Record, UnreadableFile, check_length
@@ -26,14 +26,15 @@ MAX_TOKEN_CHARACTERS = 16
 
 
 def read(span: Span, reading: Reading, counts: Counter[str]) -> Iterator[Record]:
-    blocks = text_blocks(span, reading.encoding, reading.skip_bad)
+    blocks = text_blocks(span, reading, cr_ends_lines=True)
     first_block = next(blocks)
     blocks = itertools.chain([first_block], blocks)
     if JSON_LINES_START.match(first_block):
-        records = json_lines.parse(blocks, reading.field)  # Read like this, a broken line can be skipped.
-    else:
-        records = ((line, field_value(value, reading.field)) for line, value in _values(_TextBuffer(blocks)))
-    yield from records
+        yield from json_lines.parse(blocks, reading)  # Read like this, a broken line can be skipped.
+        return
+    for line, record in _values(_TextBuffer(blocks)):
+        for value in field_values(record, reading):
+            yield line, value
 
 
 class _TextBuffer:
@@ -105,13 +106,15 @@ def _next_value(buffer: _TextBuffer) -> Record:
         try:
             value, end = json_lines.DECODER.raw_decode(buffer.text, buffer.position)
         except RecursionError:
-            raise UnreadableFile(line, f"{json_lines.TOO_DEEP.detail}. Mend the file.") from None
+            raise UnreadableFile(line, f"{too_deep('').detail}. Mend the file.") from None
         except json.JSONDecodeError as error:
             error_line = buffer.line_at(error.pos)
             is_near_end = error.pos > len(buffer.text) - MAX_TOKEN_CHARACTERS
             may_be_cut_off = is_near_end or error.msg.startswith("Unterminated string")
             if not may_be_cut_off or not buffer.read_more():
                 raise UnreadableFile(error_line, f"this is not valid JSON ({error.msg}). Mend the file.") from None
+        except ValueError as error:  # An integer has more digits than Python converts.
+            raise UnreadableFile(line, f"this is not valid JSON ({error}). Mend the file.") from None
         else:
             buffer.advance_to(end)
             return line, value

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raylm.data.read.formats import columnar
@@ -22,16 +21,13 @@ def read(span: Span, reading: Reading, counts: Counter[str]) -> Iterator[Record]
             for group in range(span.start, end)
             for batch in table.iter_batches(columnar.BATCH_ROWS, [group], columns=[column], use_threads=False)
         )
-        yield from columnar.read_batches(span.file, batches, reading.field, rows_before)
+        yield from columnar.read_batches(span.file, batches, reading, rows_before)
 
 
 def split(file: File, size: int) -> list[Span]:
     """Ranges of row groups, of about `size` bytes each."""
-    try:
-        with file.place.open() as stream:
-            group_count = pq.ParquetFile(stream).num_row_groups
-    except (pa.ArrowException, OSError):
-        return [Span(file)]  # The file is damaged, which `read` will report.
+    with columnar.open_table(file) as stream:
+        group_count = pq.ParquetFile(stream).num_row_groups
     groups_per_span = max(1, group_count * size // file.size)
     starts = range(0, group_count, groups_per_span)
     return [Span(file, start, min(start + groups_per_span, group_count)) for start in starts]
