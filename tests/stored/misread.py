@@ -1,4 +1,4 @@
-"""Corpora that release 0.1.0 misread. Run with that release, this prints misread.json: the identity of each data set."""
+"""Corpora that release 0.1.0 misread. Run with that release, this prints misread.json: each data set's identity."""
 
 import gzip
 import json
