@@ -16,7 +16,9 @@ import pytest
 import raylm
 from raylm.artifacts.run import Run
 from raylm.data.dataset import Dataset
+from raylm.data.loader import MAX_EAGER_SHARDS
 from raylm.errors import StorageError, UserError
+from raylm.models.gpt import GPT
 from raylm.storage import Place, digest
 from tests.clusters import Gates, raylm_command
 from tests.support import ROOT, assert_same_weights, free_port, results, work
@@ -177,3 +179,114 @@ def test_each_way_of_stopping(workshop, cli):
     gates.open(9)
     assert "Nothing is working" in cli("stop", "out").err and cli("stop", "nowhere").status == 2
     assert cli(*words).status == 0 and results(run) == results(workshop.trained())
+
+
+def files_of(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+def damage_all(checkpoints):
+    for part in checkpoints.glob("*/__0_0.distcp"):
+        halve(part)
+
+
+@pytest.mark.parametrize("lose", [shutil.rmtree, damage_all], ids=["deleted", "damaged"])
+def test_a_run_with_a_best_model_and_no_checkpoint_does_not_start_over(workshop, cli, lose):
+    run = workshop.train(stop_at=5)
+    lose(Path(run.path, "checkpoints"))
+    before = (files_of(run.best), run.metrics)
+    result = cli("pretrain", workshop.recipe_file(), f"run.dir={run.path}")
+    assert result.status == 2 and f"train.init_from={run.best}" in result.err
+    assert (files_of(run.best), run.metrics) == before
+
+
+def test_a_run_with_neither_starts_over_and_keeps_its_log(workshop):
+    run = workshop.train(stop_at=3)
+    run.checkpoints.folder.remove()
+    log = run.metrics_file.read()
+    workshop.train(run=run)
+    assert (run.place / "metrics-to-step-3.jsonl").read() == log and "starts over" in workshop.events[0].text
+    assert results(run) == results(workshop.trained())
+
+
+@pytest.mark.parametrize("replay_is_worse", [False, True])
+def test_a_best_model_that_is_newer_than_the_checkpoint_has_to_be_beaten(workshop, monkeypatch, replay_is_worse):
+    run = workshop.train(stop_at=8)
+    run.checkpoints.of(8).remove()
+    best = files_of(run.best)
+    if replay_is_worse:
+        metrics = GPT.evaluation_metrics
+        monkeypatch.setattr(GPT, "evaluation_metrics", lambda *arguments: {"loss": metrics(*arguments)["loss"] + 1})
+    for stop_at in (6, 9):
+        workshop.train(run=run, stop_at=stop_at)
+        assert files_of(run.best) == best
+    workshop.train(run=run)
+    assert run.report["best"]["step"] == raylm.load(run.best).provenance["step"] == (8 if replay_is_worse else 12)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "provenance.json", "tokenizer.json"])
+def test_a_damaged_best_model_is_repaired(workshop, name):
+    run = workshop.train(stop_at=5)
+    best = files_of(run.best)
+    halve(Path(run.best, name))
+    workshop.train(run=run, stop_at=6)
+    assert files_of(run.best) == best
+
+
+def disturbed(step, action):
+    """Settings for a `gpt` whose rank 0 runs a statement as the step after `step` begins, once."""
+    done = os.path.abspath("done")
+    action = action.replace("'./", f"'{os.getcwd()}/")  # Other ranks have another working directory.
+    Path("disturbed.py").write_text(f"""
+import os, shutil
+import torch.distributed as dist
+from raylm.models.gpt import GPT
+from raylm.models.settings import GPTSettings
+
+class Disturbed(GPT):
+    def __init__(self, settings, vocabulary, seq_len):
+        super().__init__(GPTSettings(**settings.model_extra), vocabulary, seq_len)
+
+    def begin_step(self, step):
+        if step == {step} and not (dist.is_initialized() and dist.get_rank()) and not os.path.exists({done!r}):
+            open({done!r}, "w").close()
+            {action}
+        return False
+""")
+    return {"model.family": "disturbed.py:Disturbed", "run.dir": "out", "data.cache_dir": "cache"}
+
+
+@pytest.mark.parametrize(("step", "workers"), [(5, 1), (7, 1), (11, 1), (5, 2)])
+def test_a_run_folder_that_is_moved_gets_its_checkpoint_where_it_went(workshop, step, workers):
+    changes = disturbed(step, "os.rename('./out', './moved')")
+    with pytest.raises(UserError, match=rf"moved to \S+/moved during training. A checkpoint of step {step + 1} was"):
+        workshop.train(changes=changes, workers=workers)
+    assert not Path("out").exists()
+    run = workshop.train(changes=changes | {"run.dir": "moved"}, workers=workers)
+    assert results(run) == results(workshop.trained(workers=workers))
+
+
+def test_a_run_folder_that_is_deleted_is_made_again_with_a_checkpoint(workshop, cli):
+    recipe = workshop.recipe_file(changes=disturbed(5, "shutil.rmtree('./out')"))
+    result = cli("pretrain", recipe, "run.dir=out")
+    assert result.status == 2 and "made again" in result.err and "checkpoint of step 6" in result.err
+    assert cli("pretrain", recipe, "run.dir=out").status == 0
+    assert_same_weights("out/final", workshop.trained().final)
+
+
+def test_training_outlives_a_deleted_cache(workshop, cli):
+    result = cli("pretrain", workshop.recipe_file(changes=disturbed(1, "shutil.rmtree('./cache')")), "run.dir=out")
+    assert result.status == 0 and result.err.count("was deleted or moved. Training goes on") == 1
+    assert results(Run(Place.of("out"))) == results(workshop.trained())
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_shards_that_vanish_before_they_are_mapped_end_the_run_with_a_checkpoint(workshop, workers):
+    changes = disturbed(1, "shutil.rmtree('./cache')")
+    job = workshop.job(changes=changes)
+    test_shards = [job.dataset.manifest["shards"][0] | {"split": "test"}] * MAX_EAGER_SHARDS  # They are never reached.
+    shards = job.dataset.manifest["shards"] + test_shards
+    many_shards = Dataset(job.dataset.place, job.dataset.manifest | {"shards": shards})
+    with pytest.raises(UserError, match=r"is damaged or missing.* A checkpoint of step 4 was saved"):
+        workshop.train_job(replace(job, dataset=many_shards), workers)
+    assert_same_weights(workshop.train(changes=changes, workers=workers).final, workshop.trained(workers=workers).final)

@@ -94,7 +94,7 @@ def test_a_run_goes_from_fsdp_on_three_to_ddp_on_one_to_fsdp_on_two(workshop, fa
 @pytest.mark.parametrize("family", SHARDABLE)
 def test_a_run_of_the_first_release_goes_on_sharded(workshop, family):
     shutil.copytree(ROOT / "tests/stored/v1", ".", dirs_exist_ok=True)
-    # Without micro-batches of its own, moe's balance loss would follow the number of workers.
+    # That release took moe's balance loss over a micro-batch, and its runs go on as they began.
     changes = FSDP | {"data.path": "dataset", "run.dir": family, "train.micro_batch_size": 4}
     builder = JobBuilder.of(recipe.load(f"{family}/config.yaml", changes))
     run = workshop.train_job(builder.job(family, builder.prepare(map)), workers=3)

@@ -33,30 +33,24 @@ def test_a_batch_that_may_be_recut_leaves_no_rank_idle(batch_size, size, world_s
 
 
 def test_more_workers_than_micro_batches_change_only_rounding(workshop):
-    changes = FP64 | {"model.dropout": 0, "train.micro_batch_size": 7, "train.steps": 3}
+    changes = FP64 | {"train.micro_batch_size": 7, "train.steps": 3}
     assert workshop.config(changes=changes).worker_limit().workers == 7
     assert_same_weights(workshop.train(changes=changes, workers=3).final, workshop.train(changes=changes).final, 1e-9)
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "workers", "setting"),
-    [
-        ("gpt", {}, 4, "train.micro_batch_size=2"),  # It has dropout.
-        ("moe", {}, 4, "train.micro_batch_size=2"),
-        ("moe", {"model.balance_weight": 0}, 7, "train.batch_size=7"),
-        ("gpt", {"train.micro_batch_size": 1}, 7, "train.batch_size=7"),
-        ("denoiser", {}, 7, "train.batch_size=7"),
-    ],
+    ("is_fixed", "size", "workers", "setting"),
+    [(True, 2, 4, "train.micro_batch_size=2"), (True, 1, 7, "train.batch_size=7"), (False, 2, 7, "train.batch_size=7")],
 )
-def test_workers_that_would_idle_are_not_taken(workshop, family, changes, workers, setting):
+def test_workers_that_would_idle_are_not_taken(workshop, is_fixed, size, workers, setting):
     from raylm.cluster.resources import WorkerResources
 
     wanted = WorkerResources(64, 64, {"GPU": 1, "CPU": 1}, threads=1, is_private=False, capacity=64)
-    config = workshop.config(family, changes)
+    job = replace(workshop.job(changes={"train.micro_batch_size": size}), depends_on_micro_batches=is_fixed)
     notices = []
-    taken = wanted.without_idle_workers(config, notices.append)
+    taken = wanted.without_idle_workers(job, notices.append)
     assert taken == replace(wanted, min_workers=workers, max_workers=workers)
-    assert taken.without_idle_workers(config, notices.append) == taken
+    assert taken.without_idle_workers(job, notices.append) == taken
     assert len(notices) == 1 and f"only {workers} of 64" in notices[0] and setting in notices[0]
 
 

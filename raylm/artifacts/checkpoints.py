@@ -27,6 +27,8 @@ MANIFEST = "manifest.json"
 UNSEALED = f"its {MANIFEST} is missing or damaged"
 SHUFFLE_KEY = "shuffle_shards"  # The key of `Job.shuffle_shards`, here and in run.json.
 MICRO_BATCHES_KEY = "depends_on_micro_batches"  # The key of that field of `Job`, in run.json.
+# In a manifest, this says that a mixture's best loss weighs each source by its size in the validation split.
+WEIGHTED_KEY = "weighs_sources_by_size"
 RAY_INDEX = "checkpoint_manager_snapshot.json"  # In the run folder. `ray.train.Result.from_path` reads it.
 
 # The files of format 1.
@@ -45,6 +47,7 @@ class Progress:
     best_loss: float | None = None
     counters: dict[str, Any] = field(default_factory=dict)  # The skipped updates and the fp16 loss scale.
     other_seconds: dict[str, float] = field(default_factory=dict)  # See `raylm.training.wall_time`.
+    peaks: dict[str, float] = field(default_factory=dict)  # The largest loss and gradient norm since the last record.
 
 
 @dataclass(frozen=True, order=True)

@@ -10,16 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from raylm.data.chunk_counts import chunk_counts
-from raylm.data.dataset import Dataset
+from raylm.data.dataset import HELD_OUT_SPLITS, Dataset
 from raylm.data.order import SequenceOrder
 from raylm.data.sequences import Chunking, DocumentChunks, Sequences, Windows, window_count
 from raylm.data.shard_reader import ShardReader
+from raylm.data.started_documents import StartedDocuments
 from raylm.errors import UserError
 from raylm.settings.config import Config
 
 MAX_UNIGRAM_TOKENS = 1 << 26  # Unigram counts are taken from about this many tokens at most.
 MAX_UNIGRAM_SHARDS = 16  # In a split with more tokens, they are taken from this many shards of each source.
 BINCOUNT_BLOCK = 1 << 22  # np.bincount copies its input to int64, so it is given this many tokens at a time.
+MAX_EAGER_SHARDS = 1024  # A local data set with more shards is mapped as they are needed, so that it starts at once.
 
 
 def check_size(dataset: Dataset, config: Config) -> None:
@@ -134,6 +136,17 @@ class BatchLoader:
             self._hold_shards(source, draws[source])
             sequences.reader.wait()
 
+    def map_shards(self) -> bool:
+        """Map all shards now, so that they stay readable if their files are deleted. Return whether that was done."""
+        if not self.dataset.place.is_local or len(self.dataset.shards) > MAX_EAGER_SHARDS:
+            return False
+        held_out = [sequences for split in HELD_OUT_SPLITS for sequences in self.held_out(split).values()]
+        for sequences in self.training + held_out:
+            for index in range(len(sequences.reader.entries)):
+                _ = sequences.reader[index]
+        _ = self.unigram_counts
+        return True
+
     def tokens_in(self, batch: list[np.ndarray]) -> int:
         """The number of positions that a batch feeds the model."""
         tokens = sum(len(sequence) for sequence in batch)
@@ -149,9 +162,16 @@ class BatchLoader:
     def held_out(self, split: str) -> dict[str, Sequences]:
         """Sequences that score each token of a split once, for the sources that have any."""
         if split not in self._held_out:
-            by_source = {source: self.sequences(split, source, held_out=True) for source in self.sources}
+            by_source = {source: self._to_score(split, source) for source in self.sources}
             self._held_out[split] = {source: sequences for source, sequences in by_source.items() if len(sequences)}
         return self._held_out[split]
+
+    def _to_score(self, split: str, source: str) -> Sequences:
+        start_id = self.config.model.document_start_id()
+        if start_id is None:
+            return self.sequences(split, source, held_out=True)
+        reader = ShardReader(self.dataset, self.dataset.shards_of(split, source))
+        return StartedDocuments(reader, self.config.data.seq_len, start_id)
 
     @cached_property
     def unigram_counts(self) -> np.ndarray:

@@ -27,6 +27,7 @@ class Sequences(Protocol):
 
     reader: ShardReader
     tokens_per_sequence: float  # The mean number of positions that a sequence feeds the model.
+    positions: int  # The number that all sequences together feed it.
     shard_starts: np.ndarray  # The index of the first sequence that begins in each shard, and then the total.
     overflow: int  # How many tokens a sequence may take from the shard after the one in which it begins.
 
@@ -79,10 +80,11 @@ class Windows:
 
         total_tokens = int(self._token_starts[-1])
         if keep_remainder:
-            target_count = total_tokens - 1  # The first token is never a target.
-            count = max(0, _ceil_div(target_count, length))
+            self.positions = max(0, total_tokens - 1)  # The last token is never an input.
+            count = _ceil_div(self.positions, length)
         else:
             count = window_count(total_tokens, length, stride)
+            self.positions = count * length
         self.shard_starts = np.minimum(_ceil_div(self._token_starts, stride), count)
 
     def __len__(self) -> int:
@@ -120,6 +122,7 @@ class DocumentChunks:
         document_count = sum(documents for _, documents in counts)
         input_tokens = sum(shard.tokens for shard in reader.entries) - chunking.overlap * document_count
         self.tokens_per_sequence = input_tokens / max(1, len(self)) + 1 - chunking.overlap
+        self.positions = input_tokens + len(self) * (1 - chunking.overlap)
 
     def _find_document_ends(self, shard: int) -> np.ndarray:
         """The number of the shard's chunks up to the end of each document."""

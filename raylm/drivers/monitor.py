@@ -1,5 +1,6 @@
 """What the terminal shows of a run: its data, its progress and its result."""
 
+import math
 import time
 from typing import Any, NamedTuple, Self
 
@@ -9,7 +10,7 @@ from raylm import terminal
 from raylm.artifacts.run import Run
 from raylm.data.dataset import Dataset
 from raylm.data.read import files
-from raylm.terminal import command, duration, facts, plural, say, short, warn
+from raylm.terminal import command, duration, facts, plural, say, short, size, warn
 from raylm.training.events import Event, Notice, Recorded, Sampled, Started, Stepped
 
 LOG_INTERVAL_SECONDS = 5.0  # The least time between two progress lines, where there is no bar.
@@ -48,6 +49,7 @@ class Monitor:
         self.started: Started | None = None
         self.first_step: _TimedStep | None = None  # The time left is estimated from the speed since this step.
         self.last_line_time = 0.0
+        self.progress_line = terminal.ProgressLine()
 
     def __enter__(self) -> Self:
         return self
@@ -105,7 +107,7 @@ class Monitor:
 
         self.bar.update(self.task, completed=event.step, description=status)
         if not self.has_bar:
-            say(f"step {event.step:,}/{total_steps:,}  {status}")
+            self.progress_line.update(f"step {event.step:,}/{total_steps:,}  {status}")
             self.last_line_time = now
 
 
@@ -126,8 +128,17 @@ def _format_scores(metrics: dict[str, Any], prefix: str = "") -> str:
     if prefix + "accuracy" in metrics:
         parts.append(f"accuracy {metrics[prefix + 'accuracy']:.1%}")
     if metrics.get(prefix + "bits_per_byte"):
-        parts.append(f"{metrics[prefix + 'bits_per_byte']:.3f} bits/byte")
+        parts.append(format_bits_per_byte(metrics, prefix))
     return "  ".join(parts)
+
+
+def format_bits_per_byte(metrics: dict[str, Any], prefix: str = "") -> str:
+    """The figure with its unit, marked if the tokenizer lost text whose bytes it counts."""
+    text = f"{metrics[prefix + 'bits_per_byte']:.3f} bits/byte"
+    lost_fraction = metrics.get(prefix + "lost_fraction")
+    if lost_fraction:
+        text += f" (reads too low: the tokenizer lost {100 * lost_fraction:.3g}% of the text)"
+    return text
 
 
 def data_facts(dataset: Dataset) -> dict[str, str]:
@@ -137,11 +148,15 @@ def data_facts(dataset: Dataset) -> dict[str, str]:
         lines[split.capitalize()] = f"{plural(totals['documents'], 'document')}, {plural(totals['tokens'], 'token')}"
     counts = dataset.manifest["counts"]
     if counts:
-        lines["Noted"] = "; ".join(f"{what}: {count:,}" for what, count in counts.items())
+        lines["Noted"] = "; ".join(_format_count(what, count) for what, count in counts.items())
     skipped_files = dataset.manifest["passed_over"]
     if skipped_files:
         lines["Not read"] = files.describe(skipped_files)
     return lines
+
+
+def _format_count(what: str, count: int) -> str:
+    return f"{what}: {size(count)}" if what.startswith("bytes ") else f"{what}: {count:,}"
 
 
 def result_facts(run: Run, is_text: bool) -> dict[str, str]:
@@ -154,6 +169,8 @@ def result_facts(run: Run, is_text: bool) -> dict[str, str]:
         lines["Time"] = ", ".join(f"{duration(seconds)} {WALL_TIME_LABELS[kind]}" for kind, seconds in parts)
     if report["val"]:
         lines["Validation"] = _format_scores(report["val"])
+        if report["val"]["loss"] > report["val"].get("unigram_loss", math.inf):
+            lines["Validation"] += "  (worse than the unigram baseline)"
     if report["test"]:
         lines["Test"] = _format_scores(report["test"])
     lines["Model"] = run.best

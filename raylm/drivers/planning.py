@@ -1,7 +1,7 @@
 """`raylm plan`: the size and cost of a run, computed without training or preparing any data."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from raylm.data.build import prepare
@@ -14,7 +14,8 @@ from raylm.drivers.sizing import ASSUMED_MFU, Sizing
 from raylm.models.family import Family
 from raylm.settings.config import Config
 from raylm.settings.gpus import GPU
-from raylm.terminal import duration, plural, size
+from raylm.terminal import duration, html_facts, html_table, plural, size, warn
+from raylm.training import schedule
 from raylm.training.optimizers import OPTIMIZERS, assign_parameters
 from raylm.training.simulation import NEEDS_VALUES
 from raylm.vocabulary import Vocabulary
@@ -58,6 +59,22 @@ class Plan:
     fitting_kinds: list[str] | None = None  # The values of `train.parallel` that fit with this micro-batch size.
     mfu: float | None = None  # It is assumed, and not measured.
     hours: float | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = self.facts()
+        width = max(map(len, lines))
+        return "\n".join(f"{name:<{width}}  {value}" for name, value in lines.items())
+
+    def _repr_html_(self) -> str:
+        lines = self.facts()
+        if self.warnings:
+            lines["Warning"] = " ".join(self.warnings)
+        rows = [
+            [group["group"], group["optimizer"], f"{group['parameters']:,}", group["lr"], group["weight_decay"]]
+            for group in self.groups
+        ]
+        return html_facts(lines) + html_table(["Group", "Optimizer", "Parameters", "Peak rate", "Weight decay"], rows)
 
     def facts(self) -> dict[str, str]:
         """The labelled lines that `raylm plan` prints."""
@@ -144,7 +161,10 @@ def plan(config: Config, gpu: GPU | None = None, mfu: float | None = None) -> Pl
         tokens=steps * tokens_per_sequence * batch_size if steps else steps,
         epochs=epochs,
         groups=groups,
+        warnings=schedule.peak_warnings(config.optim, steps) if steps else [],
     )
+    for warning in planned.warnings:
+        warn(warning)
     is_fixed = micro_batching.must_be_fixed(blueprint)
     if is_fixed:
         config = micro_batching.with_fixed_size(config)

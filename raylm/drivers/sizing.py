@@ -53,7 +53,7 @@ class Sizing:
 
     @property
     def worker_limit(self) -> WorkerLimit:
-        return self.config.worker_limit()
+        return self.config.worker_limit(self.depends_on_micro_batches)
 
     @property
     def workers(self) -> int:

@@ -25,7 +25,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raylm.errors import UserError
-from raylm.models.family import TRAINING_FLOPS_PER_MULTIPLY_ADD, Family
+from raylm.models.family import TRAINING_FLOPS_PER_MULTIPLY_ADD, Family, target_ranks
 from raylm.models.layers import GatedMLP, RMSNorm, attend, check_context
 from raylm.models.sampling import sample_tokens
 from raylm.models.structures import Batch, Cache, Group, Outcome, State, Sums
@@ -226,10 +226,10 @@ class Denoiser(Family):
             features = self.features(batch.inputs)
 
             for logits, targets in self.logits_in_chunks(features[is_scored], batch.targets[is_scored]):
-                likelier_tokens = (logits > logits.gather(1, targets[:, None])).sum(1)
+                ranks = target_ranks(logits, targets)
                 sums["loss"][index] += cross_entropy(logits, targets)
-                sums["accuracy"][index] += (likelier_tokens == 0).sum()
-                sums["top5_accuracy"][index] += (likelier_tokens < 5).sum()
+                sums["accuracy"][index] += (ranks == 1).sum()
+                sums["top5_accuracy"][index] += (ranks <= 5).sum()
                 sums["unigram_loss"][index] -= unigram[targets].sum()
                 sums["unigram_accuracy"][index] += (targets == unigram.argmax()).sum()
                 sums["targets"][index] += len(targets)

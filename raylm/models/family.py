@@ -55,6 +55,7 @@ class Family(nn.Module):
         vocabulary: The number of token ids, and which ids are special.
         seq_len: The length of the training sequences.
         context: The most positions that the model can see at once, or None for no limit. It starts as `seq_len`.
+        stop_ids: The ids that end a document in generation: the end id, and any others that a published model has.
         recompute: Whether activation checkpointing is on. `accelerate` sets it.
         compiled: The compiled function through which `run` calls blocks, or None. `accelerate` sets it.
     """
@@ -73,6 +74,7 @@ class Family(nn.Module):
         self.vocabulary = vocabulary
         self.seq_len = seq_len
         self.context: int | None = seq_len
+        self.stop_ids = {vocabulary.end_id}
         self.recompute = False
         self.compiled: Callable[..., Any] | None = None
 
@@ -254,8 +256,7 @@ class Family(nn.Module):
         correct = unigram.new_zeros(())
         for logits, chunk_targets in self.logits_in_chunks(features, targets):
             loss += cross_entropy(logits, chunk_targets)
-            target_logits = logits.gather(1, chunk_targets[:, None])[:, 0]
-            correct += (target_logits >= logits.amax(1)).sum()
+            correct += (target_ranks(logits, chunk_targets) == 1).sum()
 
         return {
             "loss": loss,
@@ -323,11 +324,20 @@ class Family(nn.Module):
             logits[self.never_sampled(len(logits))] = -math.inf
 
             token = int(sample_tokens(logits[None], sampling, generator, seen=ids))
-            if token == self.vocabulary.end_id and sampling.stop_at_end:
+            if token in self.stop_ids and sampling.stop_at_end:
                 break
             ids.append(token)
 
         return ids[prompt_length:]
+
+
+def target_ranks(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return each target's place among its logits [tokens, vocab_size], from 1 for the likeliest.
+
+    A target comes after all ids that it ties with. Otherwise a model whose logits are all equal would always be right.
+    """
+    less_likely = (logits < logits.gather(1, targets[:, None])).sum(1, dtype=torch.int32)
+    return logits.shape[1] - less_likely
 
 
 def _weights_of(model: nn.Module, module_type: type[nn.Linear | nn.Embedding]) -> list[Tensor]:

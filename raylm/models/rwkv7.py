@@ -294,11 +294,12 @@ class RWKV7(Family):
     def __init__(self, settings: RWKV7Settings, vocabulary: Vocabulary, seq_len: int) -> None:
         super().__init__(settings, vocabulary, seq_len)
         self.context = None
-        self.emb = nn.Embedding(vocabulary.size, settings.width)
+        padded_vocab_size = max(vocabulary.size, settings.embedding_rows or 0)
+        self.emb = nn.Embedding(padded_vocab_size, settings.width)
         self.ln_in = nn.LayerNorm(settings.width)
         self.blocks = nn.ModuleList(Block(settings, layer) for layer in range(settings.layers))
         self.ln_out = nn.LayerNorm(settings.width)
-        self.head = nn.Linear(settings.width, vocabulary.size, bias=False)
+        self.head = nn.Linear(settings.width, padded_vocab_size, bias=False)
 
     def features(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
         advance_cache(cache, ids.shape[1], self.context)

@@ -1,5 +1,4 @@
 # moe-128m for one H100: in bf16, compiled, and with the whole batch as one micro-batch.
-# The balance loss is computed over a micro-batch, so the result is not the same as moe-128m's.
 model:
   family: moe
   width: 512

@@ -1,5 +1,4 @@
 # moe-full for one H100 (80 GB), with the whole batch as one micro-batch.
-# The balance loss is computed over a micro-batch, so the result is not the same as moe-full's.
 model: {family: moe}
 data: {tokenizer: bpe, vocab_size: 102400, seq_len: 2048, stride: 512}
 train:

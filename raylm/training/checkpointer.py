@@ -9,21 +9,22 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from raylm.artifacts.checkpoints import SHUFFLE_KEY, Checkpoint, Progress
+from raylm.artifacts.checkpoints import SHUFFLE_KEY, WEIGHTED_KEY, Checkpoint, Progress
 from raylm.artifacts.job import Job
 from raylm.artifacts.metrics_log import finite_only
-from raylm.artifacts.model_folder import ModelFolder
 from raylm.errors import RaylmError, StorageError
 from raylm.ops import dispatch
 from raylm.settings.config import seconds_in
 from raylm.storage import Place, digest
 from raylm.storage.lock import Fence
-from raylm.training import snapshot
+from raylm.training import keeping_best, snapshot
 from raylm.training.events import Saved
 from raylm.training.logger import RunLogger
 from raylm.training.parts import METADATA, write_parts
@@ -61,6 +62,7 @@ class Checkpointer:
         self.on_saved = on_saved
         is_large = train_step.model.parameter_count() >= BACKGROUND_MIN_PARAMETERS
         self.saves_in_background = is_large or not job.run.place.is_local
+        self.last_saved_step = 0
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._writers_group = self.process_group.side_group(seconds_in(job.config.cluster.timeout))
         self._unfinished: tuple[_Save, Future[None]] | None = None
@@ -87,44 +89,26 @@ class Checkpointer:
         if not is_own:
             # The other run's best checkpoint is not in this run's folder, so a branch chooses its own.
             progress = replace(progress, best_step=None, best_loss=None)
-        self.logger.open(up_to_step=progress.step if is_own else None, fence=self.fence)
-        if self.process_group.is_rank_zero:
-            self._restore_best(progress)
-        return self.process_group.broadcast_object(progress)
-
-    def _restore_best(self, progress: Progress) -> None:
-        """Rewrite `best/`, which a crash may have left half replaced, or newer than the restored checkpoint."""
-        if progress.best_step is None or self._best_is_current(progress):
-            return
-        best = self.run.checkpoints.of(progress.best_step)
-        was_just_verified = progress.best_step == progress.step
-        damage = None if was_just_verified else best.fault()
-        if not damage:
-            self._publish(best.step, self.run.best)
-        elif ModelFolder.at(Place.of(self.run.best)):
-            self.logger.warn(f"The best checkpoint, {best.place}, is not intact: {damage}. best/ stays as it is.")
-        else:
-            self.logger.warn(
-                f"The best weights are lost: best/ is missing, and of {best.place}, {damage}. "
-                "The next evaluation becomes the best."
+        elif self.process_group.is_rank_zero:
+            keeping_best.restore_best(
+                self.job, progress, partial(self._publish, target=self.run.best), self.logger.warn
             )
-            progress.best_step = None
-            progress.best_loss = None
-
-    def _best_is_current(self, progress: Progress) -> bool:
-        """Only a remote `best/` is taken at its word, since rewriting it would send the whole model twice."""
-        place = Place.of(self.run.best)
-        folder = None if place.is_local else ModelFolder.at(place)
-        if folder is None:
-            return False
-        return (folder.provenance["step"], folder.provenance["val_loss"]) == (progress.best_step, progress.best_loss)
+            if found and not found.manifest.get(WEIGHTED_KEY):
+                keeping_best.reweigh_best_loss(self.job, progress)
+        self.logger.open(up_to_step=progress.step if is_own else None, fence=self.fence)
+        self.last_saved_step = progress.step
+        return self.process_group.broadcast_object(progress)
 
     def start_save(self, progress: Progress, record: dict[str, Any], *, before_decay: bool) -> None:
         """Begin to save the training state. `record` has this step's metrics. `finish_save` must follow."""
         self.finish_save()
+        if self.run.place.is_local:  # The folder may have been moved.
+            is_rank_zero = self.process_group.is_rank_zero
+            self.run = self.process_group.broadcast_object(self.logger.watch.locate() if is_rank_zero else self.run)
+        self.last_saved_step = progress.step
         train_step = self.train_step
         tensors, optimizer_values = snapshot.take(train_step)
-        progress = replace(progress, counters=asdict(train_step.counters), other_seconds=dict(progress.other_seconds))
+        progress = replace(deepcopy(progress), counters=asdict(train_step.counters))
         provenance = {
             "step": progress.step,
             "tokens": progress.tokens,
@@ -138,6 +122,7 @@ class Checkpointer:
             "before_decay": before_decay,
             "identity": self.job.identity,
             SHUFFLE_KEY: self.job.shuffle_shards,
+            WEIGHTED_KEY: True,
             "metrics": finite_only(record),
             "saved_at": time.time(),
             snapshot.VALUES_KEY: optimizer_values,
@@ -162,7 +147,8 @@ class Checkpointer:
             self.logger.warn(f"The logs could not be uploaded, and will be with the next checkpoint. {self._log_error}")
             self._log_error = None
         self.logger.emit(Saved(save.checkpoint.step))
-        self.on_saved(save.checkpoint.place, save.manifest["metrics"])
+        if self.run == self.job.run:
+            self.on_saved(save.checkpoint.place, save.manifest["metrics"])
 
     def _write_fenced(self, save: _Save) -> None:
         with self.fence.guarding():
@@ -186,7 +172,8 @@ class Checkpointer:
 
         if is_rank_zero:
             step = save.progress.step
-            if save.progress.best_step == step:
+            # A step that is trained a second time may score worse than the `best/` that it left the first time.
+            if (save.progress.best_step, save.progress.best_loss) == (step, save.provenance["val_loss"]):
                 self._publish(step, self.run.best)
             self.run.checkpoints.prune(step, self.job.config.train.keep_checkpoints)
             self.run.checkpoints.write_ray_index()

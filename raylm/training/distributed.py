@@ -95,6 +95,15 @@ class ProcessGroup:
             return None
         return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
 
+    def all_arrive(self, side_group: dist.ProcessGroup | None) -> bool:
+        """Wait for the other ranks to call this too, and return False if the side group's timeout passes first."""
+        try:
+            if side_group is not None:
+                dist.all_reduce(torch.zeros(1), group=side_group)
+        except RuntimeError:
+            return False
+        return True
+
     def wait_for_rank_zero(self) -> None:
         self.broadcast_object(None)
 

@@ -2,12 +2,16 @@
 
 Each rank scores its part of the sequences and returns sums. The sums are added over the ranks and divided once, so
 the result does not depend on the world size.
+
+An evaluation of part of a split estimates that of the whole. So each source of a mixture counts by its size in the
+split, however many of its sequences were scored.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from raylm.data.dataset import Dataset
@@ -20,6 +24,10 @@ from raylm.training.distributed import ProcessGroup, add_sums
 # Samples written during training are short and slightly sharpened, so that they are quick to make and to read.
 SAMPLE_TOKENS = 40
 SAMPLE_TEMPERATURE = 0.9
+
+# A source of which only a part is scored has this entry beside the family's sums. It holds the part's fraction of the
+# source, its number of targets, and their bytes of text.
+PART_KEY = "raylm/part"
 
 
 @contextmanager
@@ -71,7 +79,7 @@ def evaluate_on_this_rank(
     """
     settings = loader.config.train
     micro_batch_size = process_group.micro_batch_size(settings.batch_size, settings.micro_batch_size)
-    unigram = _unigram_log_probabilities(loader, process_group.device)
+    unigram = unigram_log_probabilities(loader, process_group.device)
 
     by_source = {}
     with inference(model, precision):
@@ -84,7 +92,10 @@ def evaluate_on_this_rank(
             padding = [slice(0, 1)] * (passes - len(micro_batches))
             for position, part in enumerate(track(micro_batches + padding)):
                 indices = [number * len(sequences) // count for number in range(part.start, part.stop)]
-                scored = model.evaluate([sequences[index] for index in indices], indices, unigram)
+                batch = [sequences[index] for index in indices]
+                scored = model.evaluate(batch, indices, unigram)
+                if count < len(sequences):
+                    scored = scored | {PART_KEY: _measure_part(batch, loader, sequences.positions)}
                 if position >= len(micro_batches):
                     scored = {key: torch.zeros_like(value) for key, value in scored.items()}
                 add_sums(sums, scored)
@@ -92,7 +103,13 @@ def evaluate_on_this_rank(
     return by_source
 
 
-def _unigram_log_probabilities(loader: BatchLoader, device: torch.device) -> torch.Tensor:
+def _measure_part(batch: list[np.ndarray], loader: BatchLoader, source_positions: int) -> torch.Tensor:
+    targets = np.concatenate([sequence[1:] for sequence in batch])
+    text_bytes = loader.dataset.tokenizer.byte_lengths[targets].sum()
+    return torch.tensor([loader.tokens_in(batch) / source_positions, len(targets), text_bytes], dtype=torch.float64)
+
+
+def unigram_log_probabilities(loader: BatchLoader, device: torch.device) -> torch.Tensor:
     """The baseline that ignores context: the training split's token frequencies, with add-one smoothing."""
     counts = torch.from_numpy(loader.unigram_counts).to(device, torch.float64) + 1
     return (counts / counts.sum()).log()
@@ -102,21 +119,35 @@ def metrics_from_sums(model: Family, dataset: Dataset, split: str, by_source: di
     """Turn the sums of all ranks into metrics. A mixture also gets the loss of each source."""
     if not by_source:
         return {}
-    total: Sums = {}
-    for sums in by_source.values():
-        add_sums(total, sums)
-    metrics = model.evaluation_metrics(total)
+    scored: Sums = {}
+    whole: Sums = {}  # The estimate for the whole split.
+    tokens = 0.0
+    text_bytes = 0.0
+    for source, sums in by_source.items():
+        size = dataset.totals(split, source)
+        part = sums[PART_KEY].tolist() if PART_KEY in sums else (1.0, size["tokens"], size["bytes"])
+        fraction, part_tokens, part_bytes = part
+        add_sums(scored, sums)
+        add_sums(whole, {key: value / fraction for key, value in sums.items()})
+        tokens += part_tokens / fraction
+        text_bytes += part_bytes / fraction
 
-    size = dataset.totals(split)
-    if model.is_causal and size["bytes"]:
-        metrics["bits_per_byte"] = bits_per_byte(metrics["loss"], size["tokens"], size["bytes"])
+    metrics = model.evaluation_metrics(scored)
+    if len(by_source) > 1:
+        # A count of targets says how many were scored, so it is not estimated.
+        metrics |= {key: value for key, value in model.evaluation_metrics(whole).items() if not key.endswith("targets")}
+    if model.is_causal and text_bytes:
+        metrics["bits_per_byte"] = bits_per_byte(metrics["loss"], tokens, text_bytes)
+    lost_fraction = dataset.lost_fraction(split)
+    if lost_fraction:
+        metrics["lost_fraction"] = lost_fraction
     for source, sums in by_source.items():
         if source:  # A corpus that is not a mixture is one source without a name.
             metrics[f"{source}/loss"] = model.evaluation_metrics(sums)["loss"]
     return metrics
 
 
-def bits_per_byte(loss: float, tokens: int, text_bytes: int) -> float:
+def bits_per_byte(loss: float, tokens: float, text_bytes: float) -> float:
     """Convert a loss in nats per token to bits per byte of UTF-8 text.
 
     The loss per token depends on the tokenizer, since longer tokens are harder to predict. Bits per byte do not, so

@@ -120,20 +120,23 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def explaining_out_of_memory(config: Config, process_group: ProcessGroup) -> Iterator[None]:
+def explaining_out_of_memory(
+    config: Config, process_group: ProcessGroup, depends_on_micro_batches: bool = False
+) -> Iterator[None]:
     """A block in which running out of memory becomes a `UserError` that names the settings to change."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
-            raise _out_of_memory_error(config, process_group) from error
+            raise _out_of_memory_error(config, process_group, depends_on_micro_batches) from error
         raise
 
 
-def _out_of_memory_error(config: Config, process_group: ProcessGroup) -> UserError:
+def _out_of_memory_error(config: Config, process_group: ProcessGroup, depends_on_micro_batches: bool) -> UserError:
     micro_batch_size = process_group.micro_batch_size(config.train.batch_size, config.train.micro_batch_size)
     if micro_batch_size > 1:
-        remedy = f"Lower train.micro_batch_size from {micro_batch_size}, which keeps the batch size and the run"
+        effect = "but changes this model's result" if depends_on_micro_batches else "and the run"
+        remedy = f"Lower train.micro_batch_size from {micro_batch_size}, which keeps the batch size {effect}"
     else:
         remedy = "Lower data.seq_len or the size of the model"
     device = device_name(process_group.device)

@@ -2,26 +2,40 @@
 
 from typing import Any
 
-from raylm.artifacts.metrics_log import MetricsLog
-from raylm.artifacts.run import Run
+from raylm.artifacts.metrics_log import MetricsLog, read_records
+from raylm.storage import Place
 from raylm.storage.lock import Fence
 from raylm.training.distributed import ProcessGroup
 from raylm.training.events import Event, Listener, Notice, Recorded, Sampled
+from raylm.training.run_watch import RunWatch
 
 
 class RunLogger:
     """Every rank may call these methods. Only rank 0 writes or emits anything."""
 
-    def __init__(self, run: Run, process_group: ProcessGroup, listener: Listener) -> None:
-        self.run = run
+    def __init__(self, watch: RunWatch, process_group: ProcessGroup, listener: Listener) -> None:
+        self.watch = watch
         self.is_enabled = process_group.is_rank_zero
         self.listener = listener
 
     def open(self, up_to_step: int | None, fence: Fence) -> None:
         """Open the log files, keeping their records up to this step, or none of them."""
-        if self.is_enabled:
-            self.metrics = MetricsLog(self.run.metrics_file, up_to_step, fence)
-            self.samples = MetricsLog(self.run.samples_file, up_to_step, fence)
+        if not self.is_enabled:
+            return
+        run = self.watch.job.run
+        if up_to_step is None:
+            self._set_aside(run.metrics_file, fence)
+        self.metrics = MetricsLog(run.metrics_file, up_to_step, fence)
+        self.samples = MetricsLog(run.samples_file, up_to_step, fence)
+
+    def _set_aside(self, log: Place, fence: Fence) -> None:
+        """Keep a copy of the log of an attempt that left no checkpoint, and is therefore trained again."""
+        records = read_records(log)
+        if records:
+            copy = log.parent / f"metrics-to-step-{records[-1]['step']}.jsonl"
+            with fence.guarding():
+                log.copy_to(copy)
+            self.warn(f"There is no whole checkpoint, so the run starts over. Its earlier log is kept as {copy}.")
 
     def emit(self, event: Event) -> None:
         if self.is_enabled:
@@ -32,11 +46,13 @@ class RunLogger:
 
     def log_metrics(self, record: dict[str, Any]) -> None:
         if self.is_enabled:
+            self.metrics.file = self.watch.locate().metrics_file
             self.metrics.add(record)
             self.listener(Recorded(record))
 
     def log_sample(self, record: dict[str, Any]) -> None:
         if self.is_enabled:
+            self.samples.file = self.watch.locate().samples_file
             self.samples.add(record)
             self.listener(Sampled(record))
 

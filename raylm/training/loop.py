@@ -6,13 +6,14 @@ The position in the data and all randomness are computed from the step number, s
 
 import math
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
 from raylm.artifacts.job import Job
 from raylm.data.loader import BatchLoader
-from raylm.errors import Diverged, UserError
+from raylm.errors import Diverged, StorageError, UserError
 from raylm.ops import dispatch
 from raylm.settings.config import seconds_in
 from raylm.storage import Place
@@ -24,24 +25,46 @@ from raylm.training.logger import RunLogger
 from raylm.training.metrics import TrainingMetrics
 from raylm.training.parallelize import parallelize
 from raylm.training.prefetch import load_batches
+from raylm.training.profiling import StepProfiler, steps_to_trace
 from raylm.training.resuming import checkpoint_to_resume, on_this_node
+from raylm.training.run_watch import RunWatch
 from raylm.training.step import StepResult, TrainStep, Update
 from raylm.training.weights import load_into
+
+SIGNALS_TO_END = {"stop", "folder_disturbed"}
+SIGNALS_TO_SAVE = {*SIGNALS_TO_END, "save_timer_expired"}
+RESCUE_SECONDS = 60.0  # How long a rank that has lost its data waits for the others to lose theirs, to save together.
 
 
 def train(job: Job, process_group: ProcessGroup, hooks: Hooks) -> bool:
     """Train from the run's newest checkpoint. Return True at the run's end, and False if asked to stop before it."""
-    logger = RunLogger(job.run, process_group, hooks.on_event)
-    with (
-        hardware.explaining_out_of_memory(job.config, process_group),
-        hardware.torch_settings(process_group.device, job.config.cluster.threads),
-        dispatch.watching(notify=logger.warn),
-    ):
-        job.run.place.assume_reachable()
-        job.dataset.fetch()
-        loop = TrainingLoop(job, process_group, hooks, logger)
-        with closing(loop.checkpointer):
-            return loop.run()
+    job.run.place.assume_reachable()
+    with closing(RunWatch(job)) as watch:
+        logger = RunLogger(watch, process_group, hooks.on_event)
+        with (
+            _explaining_missing_files(watch),
+            hardware.explaining_out_of_memory(job.config, process_group, job.depends_on_micro_batches),
+            hardware.torch_settings(process_group.device, job.config.cluster.threads),
+            dispatch.watching(notify=logger.warn),
+        ):
+            job.dataset.fetch()
+            loop = TrainingLoop(job, process_group, hooks, logger)
+            with closing(loop.checkpointer), closing(loop.profiler):
+                return loop.run()
+
+
+@contextmanager
+def _explaining_missing_files(watch: RunWatch) -> Iterator[None]:
+    """Files can also vanish while they are being written or read, when it is too late to save."""
+    try:
+        yield
+    except (FileNotFoundError, StorageError) as error:
+        if watch.is_disturbed():
+            raise watch.error(saved_step=None) from error
+        file = str(getattr(error, "filename", ""))
+        if file.startswith((watch.job.run.path, watch.job.dataset.path)):
+            raise UserError(f"{file} was deleted during training. The same command resumes the run.") from error
+        raise
 
 
 class TrainingLoop:
@@ -53,6 +76,8 @@ class TrainingLoop:
         self.loader = BatchLoader(job.dataset, job.config, job.shuffle_shards)
         self.total_steps = self.loader.steps
         self.logger = logger
+        self._watches_data = self.loader.map_shards()
+        _ = job.dataset.tokenizer  # Every checkpoint holds it, so it is read while the data set is sure to exist.
         with checkpoint_to_resume(job, process_group, logger) as found:
             has_stored_weights = found is not None or job.origin is not None
             self.parallel = parallelize(job.blueprint, job.config, process_group, for_loading=has_stored_weights)
@@ -60,8 +85,13 @@ class TrainingLoop:
             self.train_step = TrainStep(self.parallel, job.depends_on_micro_batches)
             self.checkpointer = Checkpointer(job, self.train_step, logger, on_saved=hooks.saved)
             self.progress = self.checkpointer.restore(found)
+        self._rescue_group = process_group.side_group(RESCUE_SECONDS)
         keep_gloo_from_preempting()  # The checkpointer and FSDP have made groups of their own by now.
         self.metrics = TrainingMetrics(self.train_step, self.loader, self.progress)
+        traced_steps, profile_warning = steps_to_trace(job.config.train.profile, self.progress.step, self.total_steps)
+        if profile_warning:
+            logger.warn(profile_warning)
+        self.profiler = StepProfiler(traced_steps, self.train_step, logger, self.checkpointer.fence)
         self.last_save_time = time.monotonic()
 
         # If this command wrote the checkpoint, then all the time since was lost to a restart.
@@ -69,32 +99,68 @@ class TrainingLoop:
         wall_time.add(self.progress, "restarts", time.time() - max(saved_at, job.started_at))
 
     def run(self) -> bool:
-        progress = self.progress
         self._start()
-        remaining_steps = range(progress.step, self.total_steps)
-        step_start = time.perf_counter()
-        batches = load_batches(self._load_batch, remaining_steps, self.process_group.device)
-        for tokens, updates in wall_time.waiting_for(batches, progress):
-            lr_scale = schedule.lr_scale(self.config.optim, progress.step, self.total_steps)
-            result = self.train_step.step(updates, progress.step, lr_scale, self._signals)
-            seconds = time.perf_counter() - step_start
-            progress.step += 1
-            progress.tokens += tokens
-            progress.train_seconds += seconds
-            self._announce_step(result, tokens / seconds)
+        remaining_steps = range(self.progress.step, self.total_steps)
+        with closing(load_batches(self._load_batch, remaining_steps, self.process_group.device)) as batches:
+            for step in remaining_steps:
+                lr_scale = schedule.lr_scale(self.config.optim, step, self.total_steps)
+                with self.profiler.tracing(step + 1):
+                    result = self._train_one_step(batches, lr_scale)
 
-            if "checkpoint_written" in result.signals:
-                self._finish_save()
-            record = self._log_and_evaluate(result, lr_scale)
-            should_stop = "stop" in result.signals
-            if should_stop or "save_timer_expired" in result.signals or self._step_needs_checkpoint():
-                self._save(record or self.metrics.of_step(result, lr_scale))
-            if should_stop and not self._is_last_step:
-                self._finish_save()
-                return False
-            step_start = time.perf_counter()
+                if "checkpoint_written" in result.signals:
+                    self._finish_save()
+                record = self._log_and_evaluate(result, lr_scale)
+                if result.signals & SIGNALS_TO_SAVE or self._step_needs_checkpoint():
+                    self._save(record or self.metrics.of_step(result, lr_scale))
+                if result.signals & SIGNALS_TO_END and not self._is_last_step:
+                    self._finish_save()
+                    self._check_run_folder()
+                    return False
         self._finish()
         return True
+
+    def _train_one_step(self, batches: Iterator[tuple[int, list[Update]]], lr_scale: float) -> StepResult:
+        progress = self.progress
+        start = time.perf_counter()
+        with self._saving_if_data_is_lost(), wall_time.spent_on(progress, "data"), self.train_step.phase("data"):
+            tokens, updates = next(batches)
+        with_layer_norms = self.config.train.log_layer_norms and self._is_logged(progress.step + 1)
+        result = self.train_step.step(
+            updates, progress.step, lr_scale, self._signals, with_layer_norms=with_layer_norms
+        )
+        seconds = time.perf_counter() - start
+
+        progress.step += 1
+        progress.tokens += tokens
+        progress.train_seconds += seconds
+        self.metrics.note_peaks(result)
+        self._announce_step(result, tokens / seconds)
+        return result
+
+    def _check_run_folder(self) -> None:
+        """End the run if its folder was moved or deleted. All ranks must call this, after the last save has ended."""
+        watch = self.logger.watch
+        error = None
+        if self.process_group.is_rank_zero and watch.is_disturbed():
+            is_saved = watch.locate().checkpoints.of(self.progress.step).manifest() is not None
+            error = watch.error(self.progress.step if is_saved else None)
+        error = self.process_group.broadcast_object(error)
+        if error:
+            raise error
+
+    @contextmanager
+    def _saving_if_data_is_lost(self) -> Iterator[None]:
+        """A block that reads shards. If they are gone, save the steps so far before the error ends the run."""
+        try:
+            yield
+        except (UserError, FileNotFoundError) as error:
+            step = self.progress.step
+            message = str(error) if isinstance(error, UserError) else f"A file of {self.job.dataset.path} is missing."
+            if step > self.checkpointer.last_saved_step and self.process_group.all_arrive(self._rescue_group):
+                self._save({"step": step, "tokens": self.progress.tokens})
+                self._finish_save()
+                message += f" A checkpoint of step {step:,} was saved, from which the same command resumes."
+            raise UserError(message) from error
 
     def _signals(self) -> dict[str, bool]:
         """Rank 0 decides these for all, since clocks differ and a stop request reaches each rank at its own time."""
@@ -102,6 +168,7 @@ class TrainingLoop:
             "stop": self.hooks.should_stop(),
             "save_timer_expired": self._save_timer_expired(),
             "checkpoint_written": self.checkpointer.is_written(),
+            "folder_disturbed": self.process_group.is_rank_zero and self.logger.watch.is_disturbed(),
         }
 
     @property
@@ -109,8 +176,13 @@ class TrainingLoop:
         return self.progress.step == self.total_steps
 
     def _is_due(self, interval: int) -> bool:
-        """Whether the current step is a multiple of `interval`. An interval of 0 means never."""
-        return interval > 0 and self.progress.step % interval == 0
+        return _is_multiple(self.progress.step, interval)
+
+    def _is_evaluated(self, step: int) -> bool:
+        return step == self.total_steps or _is_multiple(step, self.config.train.eval_every)
+
+    def _is_logged(self, step: int) -> bool:
+        return step == 1 or self._is_evaluated(step) or _is_multiple(step, self.config.train.log_every)
 
     def _start(self) -> None:
         step = self.progress.step
@@ -122,6 +194,8 @@ class TrainingLoop:
                 "Raise train.steps."
             )
         self.logger.emit(self.metrics.start_event())
+        for warning in schedule.peak_warnings(self.config.optim, self.total_steps):
+            self.logger.warn(warning)
 
         # A family may freeze parameters by step. Put a resumed model in the state that its last step left it in.
         self.model.begin_step(max(0, step - 1))
@@ -153,14 +227,13 @@ class TrainingLoop:
     def _log_and_evaluate(self, result: StepResult, lr_scale: float) -> dict[str, Any] | None:
         """Write this step's record and sample if they are due, and return the record."""
         settings = self.config.train
-        should_evaluate = self._is_last_step or self._is_due(settings.eval_every)
-        should_log = should_evaluate or self.progress.step == 1 or self._is_due(settings.log_every)
-        if not should_log:
+        if not self._is_logged(self.progress.step):
             return None
 
         record = self.metrics.of_step(result, lr_scale) | self.metrics.of_speed()
-        if should_evaluate:
+        if self._is_evaluated(self.progress.step):
             record |= _with_val_prefix(self._validate())
+        record |= self.metrics.take_peaks()
         self.logger.log_metrics(record)
 
         should_sample = self._is_last_step or self._is_due(settings.sample_every * settings.eval_every)
@@ -179,7 +252,7 @@ class TrainingLoop:
             max_sequences,
             in_lockstep=self.parallel.needs_lockstep,
         )
-        with wall_time.spent_on(self.progress, "evaluation"):
+        with self._saving_if_data_is_lost(), wall_time.spent_on(self.progress, "evaluation"):
             scores = self.parallel.infer(evaluate)
         if scores and not math.isfinite(scores["loss"]):
             raise Diverged(
@@ -232,6 +305,14 @@ class TrainingLoop:
             self.checkpointer.start_save(self.progress, record, before_decay=self._is_last_step_before_decay())
         self.last_save_time = time.monotonic()
 
+        dataset = self.job.dataset
+        if self._watches_data and not dataset.place.exists():
+            self._watches_data = False  # So the warning comes only once.
+            self.logger.warn(
+                f"The prepared data, {dataset.path}, was deleted or moved. Training goes on with the shards that are "
+                "open, and a resume will prepare the data again."
+            )
+
     def _finish_save(self) -> None:
         with wall_time.spent_on(self.progress, "saving"):
             self.checkpointer.finish_save()
@@ -239,6 +320,7 @@ class TrainingLoop:
     def _finish(self) -> None:
         """Score the final weights on the whole validation split and the best weights on the test split."""
         self._finish_save()
+        self._check_run_folder()
         with wall_time.spent_on(self.progress, "saving"):
             self.checkpointer.publish_final(self.progress)
         report = self.metrics.final_report()
@@ -249,9 +331,19 @@ class TrainingLoop:
                 load_into(self.model, best)
             report["test"] = self._evaluate("test")
         report["wall_seconds"] = wall_time.totals(self.progress)
+        self._check_run_folder()
         if self.process_group.is_rank_zero:
+            records = self.job.run.metrics
+            report["warnings"] = self.metrics.baseline_warnings(report["val"], records[-1] if records else {})
             with self.checkpointer.fence.guarding():
                 self.job.run.report_file.write_json(report)
+            for warning in report["warnings"]:
+                self.logger.warn(warning)
+
+
+def _is_multiple(step: int, interval: int) -> bool:
+    """An interval of 0 means never."""
+    return interval > 0 and step % interval == 0
 
 
 def _with_val_prefix(scores: dict[str, float]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ MFU, stored under the key "utilisation", is the model's FLOPs per second divided
 counts the time in steps only. "wall_utilisation" counts all time, so evaluating and saving lower it.
 """
 
+import math
 import time
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 
 from raylm.artifacts.checkpoints import Progress
 from raylm.data.loader import BatchLoader
-from raylm.training import hardware, wall_time
+from raylm.training import evaluation, hardware, wall_time
 from raylm.training.events import Started
 from raylm.training.step import StepResult, TrainStep
 
@@ -55,7 +56,7 @@ class TrainingMetrics:
         record: dict[str, Any] = {"step": progress.step, "tokens": progress.tokens}
         if result.grad_norms:
             record["train/loss"] = result.mean_loss
-            record["train/grad_norm"] = sum(result.grad_norms) / len(result.grad_norms)
+            record["train/grad_norm"] = result.mean_grad_norm
             record |= self.model.training_metrics(result.sums)
         record["train/lr"] = self.config.optim.lr * lr_scale
         for source, epochs in self.loader.epochs(progress.step).items():
@@ -63,7 +64,23 @@ class TrainingMetrics:
             record[key] = epochs
         if self.train_step.counters.skipped:
             record["train/skipped_updates"] = self.train_step.counters.skipped
+        if result.layer_norms:
+            record |= self.train_step.layer_norms.as_metrics(torch.stack(result.layer_norms).mean(0))
         return record
+
+    def note_peaks(self, result: StepResult) -> None:
+        """Remember the step that just ended if its loss or gradient norm is the largest since the last record."""
+        peaks = self.progress.peaks
+        for key, value in (("train/loss_max", result.mean_loss), ("train/grad_norm_max", result.mean_grad_norm)):
+            if value is not None and value > peaks.get(key, -math.inf):
+                peaks[key] = value
+                peaks[f"{key}_step"] = self.progress.step
+
+    def take_peaks(self) -> dict[str, float]:
+        """Return the peaks for a record, and begin the next interval."""
+        peaks = self.progress.peaks
+        self.progress.peaks = {}
+        return peaks
 
     def of_speed(self) -> dict[str, Any]:
         """The mean speed since the previous call, the memory in use, and where the time has gone so far."""
@@ -105,3 +122,22 @@ class TrainingMetrics:
             "skipped_updates": self.train_step.counters.skipped,
             "best": {"step": progress.best_step or progress.step, "val_loss": progress.best_loss},
         }
+
+    def baseline_warnings(self, val: dict[str, float] | None, last_record: dict[str, Any]) -> list[str]:
+        """Return a warning if the run has ended worse than a model that ignores the context."""
+        if val and "unigram_loss" in val:
+            split, loss, baseline = "validation", val["loss"], val["unigram_loss"]
+        elif self.model.is_causal and "train/loss" in last_record:
+            log_probabilities = evaluation.unigram_log_probabilities(self.loader, torch.device("cpu"))
+            counts = self.loader.unigram_counts
+            baseline = -float(counts @ log_probabilities.numpy() / counts.sum())
+            split, loss = "training", last_record["train/loss"]
+        else:
+            return []
+        if loss <= baseline:
+            return []
+        return [
+            f"The run ended with a {split} loss of {loss:,.3f}, which is worse than the {baseline:.3f} of the unigram "
+            "baseline, a model that ignores the context. If the loss rose, lower optim.lr; if it was still falling, "
+            "train for longer."
+        ]

@@ -1,6 +1,6 @@
 """Loading the next batch in a thread while the GPU trains on the current one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -9,7 +9,7 @@ import torch
 T = TypeVar("T")
 
 
-def load_batches(load: Callable[[int], T], steps: range, device: torch.device) -> Iterator[T]:
+def load_batches(load: Callable[[int], T], steps: range, device: torch.device) -> Generator[T, None, None]:
     """Yield `load(step)` for each step."""
     if device.type == "cpu":
         # On a CPU, a loader thread would only compete with the model for the same cores.

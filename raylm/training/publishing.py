@@ -11,7 +11,7 @@ from safetensors import deserialize
 from safetensors.torch import save
 from torch import Tensor
 
-from raylm.artifacts.model_folder import CONFIG, PROVENANCE, SOURCE, WEIGHTS
+from raylm.artifacts.model_folder import CONFIG, PROVENANCE, PUBLISHED, SOURCE, WEIGHTS
 from raylm.data.tokenizer import FILE as TOKENIZER_FILE
 from raylm.storage import Place, to_json
 from raylm.training.parts import Parts
@@ -34,8 +34,9 @@ def publish_model(checkpoint: Place, target: Place) -> None:
         (draft / PROVENANCE).write_bytes(to_json(provenance))
         for name in (CONFIG, TOKENIZER_FILE):
             (draft / name).write_bytes((checkpoint / name).read())
-        with suppress(FileNotFoundError):  # Only a user's own family has a source file.
-            (draft / SOURCE).write_bytes((checkpoint / SOURCE).read())
+        for name in (SOURCE, PUBLISHED):
+            with suppress(FileNotFoundError):  # Only a user's own family, or a published model, has such a file.
+                (draft / name).write_bytes((checkpoint / name).read())
 
 
 def _join_parts(parts: Parts, file: Place) -> str:

@@ -15,6 +15,7 @@ from raylm.artifacts.job import Job
 from raylm.errors import UserError
 from raylm.storage import Place, digest, not_visible
 from raylm.training.distributed import ProcessGroup
+from raylm.training.keeping_best import refuse_to_start_over
 from raylm.training.logger import RunLogger
 
 
@@ -32,8 +33,6 @@ def checkpoint_to_resume(job: Job, process_group: ProcessGroup, logger: RunLogge
 
     Each node downloads a remote checkpoint once, and deletes its copy when all ranks have left the block.
     """
-    if job.run.record() is None:
-        raise not_visible(job.run.place)
     if job.origin and not job.origin.place.exists():
         raise not_visible(job.origin.place)
 
@@ -73,6 +72,7 @@ def _find(job: Job, scratch: Path, process_group: ProcessGroup, logger: RunLogge
             return found
         logger.warn(f"Skipping the checkpoint {checkpoint.place}: {found}.")
 
+    refuse_to_start_over(job.run)
     if not (job.origin and job.config.train.resume_from):
         return None
     found = _verify(Checkpoint(0, job.origin.place), scratch / "origin", process_group, is_branch=True)

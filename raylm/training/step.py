@@ -9,6 +9,7 @@ gradient does not depend on how the batch is split into micro-batches or over ra
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,6 +20,7 @@ from raylm.models.family import Batch, State, Sums
 from raylm.ops.cross_entropy import IGNORED
 from raylm.training import hardware
 from raylm.training.distributed import add_sums
+from raylm.training.layer_norms import LayerNorms
 from raylm.training.optimizers import Optimizer
 from raylm.training.parallelize import Parallel
 from raylm.training.sharded import local
@@ -31,6 +33,7 @@ MIN_LOSS_SCALE = 2.0**-10  # A gradient that overflows even at this scale has di
 CLIP_EPS = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
 # These are all-reduced together with a family's own sums. The prefix keeps their keys apart.
 GRAD_NORM_KEY = "raylm/grad_norm"
+LAYER_NORMS_KEY = "raylm/layer_norms"
 SIGNAL_PREFIX = "raylm/signal/"
 DROPOUT_STREAM = 1  # Part of the dropout seed, to keep it apart from the seed of the batch's noise.
 
@@ -61,6 +64,7 @@ class StepResult:
 
     sums: Sums = field(default_factory=dict)
     grad_norms: list[float] = field(default_factory=list)  # One for each update, before clipping.
+    layer_norms: list[torch.Tensor] = field(default_factory=list)  # Likewise, if they were asked for.
     warnings: list[str] = field(default_factory=list)
     signals: set[str] = field(default_factory=set)  # The names of the signals that were raised on rank 0.
 
@@ -70,6 +74,10 @@ class StepResult:
         if not self.grad_norms:
             return None
         return float(self.sums["loss"]) / float(self.sums["targets"])
+
+    @property
+    def mean_grad_norm(self) -> float | None:
+        return sum(self.grad_norms) / len(self.grad_norms) if self.grad_norms else None
 
 
 class TrainStep:
@@ -90,6 +98,9 @@ class TrainStep:
         self.optimizer = Optimizer(model, config.optim, process_group)
         self.counters = Counters()
         self.depends_on_micro_batches = depends_on_micro_batches
+        self.layer_norms = LayerNorms(model)
+        # A block for a named part of the step. `raylm.training.profiling` replaces it while it traces.
+        self.phase: Callable[[str], AbstractContextManager[object]] = nullcontext
 
         # Every rank holds the carried state of the whole batch, so a run can resume at any world size.
         self.state = model.initial_state(config.train.batch_size)
@@ -120,7 +131,15 @@ class TrainStep:
     def _micro_batch(self, batch: Batch, part: slice) -> Batch:
         return batch.map(lambda tensor: hardware.copy_to_device(tensor[part], self.device))
 
-    def step(self, updates: list[Update], step: int, lr_scale: float, signals: Signals = dict) -> StepResult:
+    def step(
+        self,
+        updates: list[Update],
+        step: int,
+        lr_scale: float,
+        signals: Signals = dict,
+        *,
+        with_layer_norms: bool = False,
+    ) -> StepResult:
         """Train on the result of `load`. `step` counts the steps that are already done.
 
         `signals` returns flags that all ranks need to learn from rank 0, such as a request to stop. They travel with
@@ -138,21 +157,30 @@ class TrainStep:
             if update.target_count == 0:
                 continue
             local_sums, states = self._accumulate_gradients(update, states, step, index)
-            grad_norm = self._grad_norm()
+            with self.phase("optimizer"):
+                grad_norm = self._grad_norm()
 
-            # The norm is all-reduced with the sums, so that one copy from the device serves both. It also gives all
+            # The norms are all-reduced with the sums, so that one copy from the device serves both. It also gives all
             # ranks the very same numbers, so they all make the same decision below.
             local_sums[GRAD_NORM_KEY] = grad_norm / self.process_group.world_size
-            sums = self.process_group.all_reduce_sums(local_sums | self._signals_as_sums(signals))
+            if with_layer_norms:
+                layer_norms = self.parallel.total_norm(self.layer_norms.measure(self._loss_scale))
+                local_sums[LAYER_NORMS_KEY] = layer_norms / self.process_group.world_size
+            local_sums |= self._signals_as_sums(signals)
+            with self.phase("exchange"):
+                sums = self.process_group.all_reduce_sums(local_sums)
             result.signals |= _pop_signals(sums)
             reduced_norm = float(sums.pop(GRAD_NORM_KEY))
+            reduced_layer_norms = [sums.pop(LAYER_NORMS_KEY)] if with_layer_norms else []
             loss = float(sums["loss"])
 
             if math.isfinite(loss) and math.isfinite(reduced_norm):
-                self._apply_gradients(grad_norm)
-                self.model.after_update(sums)
+                with self.phase("optimizer"):
+                    self._apply_gradients(grad_norm)
+                    self.model.after_update(sums)
                 add_sums(result.sums, sums | {"targets": torch.tensor(update.target_count)})
                 result.grad_norms.append(reduced_norm)
+                result.layer_norms += reduced_layer_norms
             else:
                 where = f"step {step + 1}" if len(updates) == 1 else f"step {step + 1}, window {index + 1}"
                 result.warnings += self._skip_update(where, loss_is_finite=math.isfinite(loss))
@@ -184,9 +212,10 @@ class TrainStep:
 
             self._seed_noise(step, update_index, part)
             with self.parallel.gradient_sync(enabled=index == len(self.slices) - 1):
-                with self.parallel.autocast():
+                with self.phase("forward"), self.parallel.autocast():
                     outcome = self.parallel.objective(batch, state)
-                (outcome.objective * scale).backward()
+                with self.phase("backward"):
+                    (outcome.objective * scale).backward()
             add_sums(sums, {key: value * weight for key, value in outcome.sums.items()})
             next_states.append({name: tensor.detach() for name, tensor in outcome.state.items()})
         return sums, next_states

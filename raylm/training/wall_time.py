@@ -10,13 +10,10 @@ The time between two commands is not counted, and neither is preparing the data.
 """
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from raylm.artifacts.checkpoints import Progress
-
-T = TypeVar("T")
 
 OTHER_KINDS = ("data", "evaluation", "saving", "restarts")
 
@@ -30,15 +27,6 @@ def spent_on(progress: Progress, kind: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
     add(progress, kind, time.perf_counter() - start)
-
-
-def waiting_for(batches: Iterable[T], progress: Progress) -> Iterator[T]:
-    """Yield the batches, and count the time that each takes to come."""
-    start = time.perf_counter()
-    for batch in batches:
-        add(progress, "data", time.perf_counter() - start)
-        yield batch
-        start = time.perf_counter()
 
 
 def totals(progress: Progress) -> dict[str, float]:
