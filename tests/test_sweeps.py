@@ -1,10 +1,14 @@
 """Sweeps: first their parts, then whole sweeps with a stand-in for Ray Tune, and last whole sweeps on Ray."""
 
 import csv
+import errno
 import itertools
 import json
 import pickle
+import random
+import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,14 +20,16 @@ from raylm.cluster import tuning
 from raylm.cluster.resources import WorkerResources
 from raylm.cluster.session import Cluster, train_here
 from raylm.drivers.sweep.datasets import Datasets
+from raylm.drivers.sweep.metric_names import check_metric
 from raylm.drivers.sweep.points import PendingPoint
 from raylm.drivers.sweep.search import SweepSearch
 from raylm.drivers.sweep.trial import PointRunner
-from raylm.errors import RaylmError, UserError
+from raylm.errors import RaylmError, Stopped, StorageError, UserError
 from raylm.settings import space
 from raylm.storage import Place
+from raylm.training.step import TrainStep
 from tests.clusters import Command, Gates, raylm_command
-from tests.support import FAMILIES, column, wait_until
+from tests.support import FAMILIES, ROOT, column, wait_until
 
 
 def space_file(workshop, search, family="gpt", changes=None, **other_sections):
@@ -35,6 +41,10 @@ def space_file(workshop, search, family="gpt", changes=None, **other_sections):
 def read_trials_csv():
     with open("out/trials.csv", newline="") as file:
         return list(csv.DictReader(file))
+
+
+def sweep_state():
+    return SweepFolder.at(Place.of("out")).state()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -66,6 +76,9 @@ def test_each_built_in_space_has_only_possible_points_at_both_sizes(family):
         ({"model.width": [30, 31]}, "No point of this space can be trained"),
         ({"data.validation_fraction": [0.1, 0.3]}, "change the validation split"),
         ({}, "searches nothing"),
+        ({"optim.lr": [0.1], "optim": {"lr": [0.2]}}, "given twice"),
+        ({"train.seed": list(range(1001))}, "the limit is 1,000"),
+        ({f"optim.{key}": list(range(1, 1001)) for key in ("lr", "clip", "eps", "warmup")}, "the limit is 1,000,000"),
     ],
 )
 def test_a_bad_space_is_rejected_before_ray_starts(workshop, cli, search, expected):
@@ -73,6 +86,66 @@ def test_a_bad_space_is_rejected_before_ray_starts(workshop, cli, search, expect
     assert result.status == 2
     assert expected in result.err
     assert "Starting Ray" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["sweep.trials=1e12"], "Lower sweep.trials"),
+        (["sweep.seeds=1e9"], "sweep.seeds"),
+        (["sweep.trials=2000", "sweep.seeds=1000"], "2,000,000 trials"),
+        (["sweep.early_stopping=true", "sweep.reduction=1.000000001"], "rungs"),
+        (["metric=val/los"], "Did you mean val/loss?"),
+        (["metric=loss"], "Did you mean val/loss?"),
+        (["metric=val/web/loss"], "not a metric of these runs"),
+        (["metric=moe/balance_loss"], "not a metric of these runs"),
+    ],
+)
+def test_a_bad_setting_of_a_sweep_is_rejected_before_its_folder_is_made(workshop, cli, words, expected):
+    result = cli("sweep", space_file(workshop, {"optim.lr": {"uniform": [0.1, 1]}}), "run.dir=out", *words)
+    assert result.status == 2
+    assert expected in result.err
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_metric_that_a_family_logs_is_accepted(workshop, family):
+    run = workshop.trained(family)
+    logged = {name for record in run.metrics for name in record} | {f"val/{name}" for name in run.report["val"]}
+    loaded = space.load(space_file(workshop, {"optim.lr": [0.1]}, family))
+    dataset = workshop.job(family).dataset
+    assert {"val/loss", "train/loss"} < logged
+    for metric in logged:
+        check_metric(replace(loaded, metric=metric), dataset)
+
+
+@pytest.mark.parametrize(
+    ("mode", "metrics"),
+    [
+        ("min", "val/loss val/paper_scans/loss val/accuracy_set/loss val/bits_per_sample train/accuracy_loss"),
+        ("max", "val/accuracy val/mask_0.5/top5_accuracy perf/tokens_per_s perf/wall_utilisation io/bytes_per_s"),
+        (None, "val/f1 val/inaccuracy"),
+    ],
+)
+def test_a_metrics_direction_follows_from_the_last_part_of_its_name(mode, metrics):
+    assert {space.mode_by_name(metric) for metric in metrics.split()} == {mode}
+
+
+def test_a_grid_keeps_the_order_of_stored_sweeps_and_is_never_built(workshop, monkeypatch):
+    grids = {"train.seed": [1, 2, 3], "optim.clip": [1.0, 2.0], "model.layers": [1, 2, 3, 4]}
+    content = {"recipe": workshop.recipe_file(), "search": grids, "sweep": {"seed": 5}}
+    expected = [dict(zip(grids, values, strict=True)) for values in itertools.product(*grids.values())]
+    random.Random(5).shuffle(expected)
+    small = space.load(content)
+    assert [small.point(number) for number in range(small.size)] == expected
+
+    keys = ["train.seed", "data.seed", "optim.clip", "optim.warmup", "model.layers"]
+    large = space.load(content | {"search": {key: list(range(1, 11)) for key in keys}})
+    assert len({tuple(large.point(number).values()) for number in range(2000)}) == 2000
+    loaded_points = []
+    monkeypatch.setattr(space.Space, "config", lambda self, point: loaded_points.append(point) or self.base)
+    Datasets().prepare_all(large, map)
+    assert len(loaded_points) == 1
 
 
 def test_points_and_overrides(workshop):
@@ -123,7 +196,7 @@ def test_optuna_learns_from_the_sweep_folder(workshop):
 
 
 def test_points_rank_by_their_mean_and_text_stays_text_in_the_table():
-    scores_by_point = {0: [1.0, 5.0], 1: [2.0, 3.0], 2: [0.5, None]}
+    scores_by_point = {0: [1.0, 5.0], 1: [3.0, 2.0], 2: [0.5, None]}
     folder = SweepFolder(Place.of("out"), identity={}, metric="val/loss", sign=1)
     for point, scores in scores_by_point.items():
         for seed, score in enumerate(scores):
@@ -134,7 +207,7 @@ def test_points_rank_by_their_mean_and_text_stays_text_in_the_table():
     folder.save()
 
     best = read_trials_csv()[0]
-    assert best["trial"] == "1-0"
+    assert best["trial"] == "1-0"  # It has the first seed, and not the luckier one.
     assert best["val/loss/mean"] == "2.5"
     assert float(best["val/loss/std"]) == pytest.approx(0.5**0.5)
     assert best["train.sample_prompt"] == "'=1+1,\"\n"
@@ -166,7 +239,7 @@ def search_for(folder):
         space.SweepSettings(early_stopping=True),
         train=train_here,
         on_trial_end=lambda trial: None,
-        should_stop=lambda: False,
+        is_asked_to_stop=lambda: False,
     )
     for number in points:
         search.next_point(number)
@@ -174,28 +247,46 @@ def search_for(folder):
 
 
 @pytest.mark.parametrize(("sign", "better", "worse"), [(1, 1.0, 3.0), (-1, 3.0, 1.0)])
-def test_asha_remembers_ended_trials_and_forgets_interrupted_ones(sign, better, worse):
+def test_asha_keeps_the_late_scores_of_a_resumed_trial_out_of_early_rungs(sign, better, worse):
     trials = [
         Trial("ended", 0, {}, status="completed", score=2.0, judged=[(0.1, 2.0)]),
-        Trial("interrupted", 1, {}, judged=[(0.1, -100.0 * sign)]),  # This score would stop every other trial.
+        Trial("interrupted", 1, {}, judged=[(0.4, 2.0)]),
         Trial("worse", 2, {}, seed=0),
         Trial("worse-with-another-seed", 2, {}, seed=1),
         Trial("better", 3, {}),
     ]
     search = search_for(SweepFolder(Place.of("out"), identity={}, metric="metric", sign=sign, trials=trials))
+    for fraction_done in (0.4, 0.5, 0.6, 0.7):  # At the first rung, this score would stop every other trial.
+        assert search.on_result(1, {"trial": "interrupted", "fraction_done": fraction_done, "score": -100.0 * sign})
     assert not search.on_result(2, {"trial": "worse", "fraction_done": 0.1, "score": worse})
     assert search.on_result(3, {"trial": "better", "fraction_done": 0.1, "score": better})
     assert [trial.status for trial in trials] == ["completed", "unfinished", "stopped", "stopped", "unfinished"]
-    assert trials[1].judged == []
+
+
+def test_a_lossy_trial_stops_no_other_trial():
+    trials = [Trial("lossy", 0, {}, status="completed", judged=[(0.1, 0.5)], lost_fraction=0.5), Trial("whole", 1, {})]
+    search = search_for(SweepFolder(Place.of("out"), identity={}, metric="metric", sign=1, trials=trials))
+    assert search.on_result(1, {"trial": "whole", "fraction_done": 0.1, "score": 5.0})
+
+
+def test_a_resumed_trial_reports_each_evaluation_at_its_own_stage(workshop):
+    job = workshop.job(changes={"train.eval_every": 2})
+    workshop.train_job(job, stop_at=7)
+    runner = PointRunner([job], metric="val/loss", train=train_here, may_stop_early=True)
+    results = list(itertools.takewhile(lambda result: "done" not in result, iter(runner.next_result, None)))
+
+    reported = [(result["fraction_done"], result["score"]) for result in results if "fraction_done" in result]
+    assert reported == [(record["step"] / 12, record["val/loss"]) for record in job.run.metrics[1:-1:2]]
 
 
 @pytest.mark.parametrize(("is_stopping", "status"), [(False, "failed"), (True, "unfinished")])
 def test_a_crash_fails_a_trial_unless_the_sweep_is_stopping(is_stopping, status):
     trial = Trial("trial", 0, {})
     search = search_for(SweepFolder(Place.of("out"), identity={}, metric="val/loss", sign=1, trials=[trial]))
-    search.should_stop = lambda: is_stopping
+    search.is_asked_to_stop = lambda: is_stopping
     search.on_crash(0)
     assert trial.status == status
+    assert Path("out/trial/error.txt").exists() == (status == "failed")
 
 
 def tune_in_this_process(search, cluster, *, concurrency, scratch):
@@ -258,6 +349,7 @@ def test_a_time_budget_interrupts_a_trial_and_the_next_start_resumes_it(workshop
             raylm.sweep(file, "run.dir=out", "sweep.time=1s")
     assert "The budget of 1s is spent" in capsys.readouterr().err
     assert [row["status"] for row in read_trials_csv()] == ["unfinished"]
+    assert sweep_state().status == "stopped"
     run = raylm.Run(Place.of("out/trial-000"))
     assert run.checkpoints.all()[-1].step == 7
 
@@ -279,6 +371,95 @@ def test_an_optuna_sweep_tries_the_same_points_with_and_without_a_resume(worksho
 
     raylm.sweep(file, "run.dir=out", "sweep.trials=6")
     assert raylm.sweep(file, "run.dir=out").equals(unbroken)
+
+
+SHORT = {"train.steps": 2}
+
+
+@pytest.mark.parametrize("way", ["Ctrl-C twice", "raylm stop"])
+def test_a_sweep_that_is_stopped_while_ray_starts_says_so_and_resumes(workshop, without_ray, monkeypatch, way):
+    def connect(self, log_to):
+        state = sweep_state()
+        assert (state.status, state.trials, state.datasets) == ("running", 2, [workshop.job().dataset.path])
+        if way == "Ctrl-C twice":
+            raise KeyboardInterrupt
+        assert raylm.stop("out")
+
+    file = space_file(workshop, {"optim.lr": [0.01, 0.003]}, changes=SHORT)
+    with monkeypatch.context() as patch, pytest.raises((Stopped, KeyboardInterrupt)):
+        patch.setattr(Cluster, "connect", connect)
+        patch.setattr(tuning, "tune", lambda search, *_, **__: wait_until(search.should_stop))
+        raylm.sweep(file, "run.dir=out")
+    assert sweep_state().status == "stopped"
+
+    assert list(raylm.sweep(file, "run.dir=out")["status"]) == ["completed"] * 2
+    assert sweep_state().status == "completed"
+    assert json.loads(Path("out/sweep.json").read_text())["reading"] == 2
+
+
+def test_a_misspelt_metric_of_an_own_family_costs_one_trial_which_is_kept(workshop, without_ray, cli):
+    file = space_file(workshop, {"optim.lr": [0.01, 0.003]}, changes=SHORT | Gates().settings)
+    result = cli("sweep", file, "run.dir=out", "metric=val/acuracy")
+    assert result.status == 2
+    assert "Did you mean val/accuracy?" in result.err
+    (report,) = Path("out").glob("*/report.json")
+    written_at = report.stat().st_mtime_ns
+
+    frame = raylm.sweep(file, "run.dir=out", "metric=val/accuracy")
+    assert list(frame["status"]) == ["completed"] * 2
+    assert frame["val/accuracy"].is_monotonic_decreasing
+    assert report.stat().st_mtime_ns == written_at
+    assert "metric was val/accuracy" in cli("sweep", file, "run.dir=out").err
+
+
+def failing_with(error):
+    def fail(*arguments):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), StorageError("No space left")])
+def test_a_full_disk_ends_the_sweep_and_fails_no_trial(workshop, without_ray, monkeypatch, error):
+    file = space_file(workshop, {"optim.lr": [0.01, 0.003]}, changes=SHORT)
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match="No space left"):
+        patch.setattr(TrainStep, "step", failing_with(error))
+        raylm.sweep(file, "run.dir=out")
+    assert [row["status"] for row in read_trials_csv()] == ["unfinished"]
+    assert sweep_state().status == "crashed"
+    assert list(raylm.sweep(file, "run.dir=out")["status"]) == ["completed"] * 2
+
+
+@pytest.mark.parametrize("error", [KeyError("the cause"), RaylmError("Worker 0 failed.\nIts traceback\nthe cause")])
+def test_a_failed_trial_has_its_whole_error_in_a_file(workshop, without_ray, monkeypatch, error):
+    monkeypatch.setattr(TrainStep, "step", failing_with(error))
+    with pytest.raises(RaylmError, match="the cause"):
+        raylm.sweep(space_file(workshop, {"optim.lr": [0.01]}), "run.dir=out")
+    assert str(error) in Path("out/trial-000/error.txt").read_text()
+
+
+def test_a_sweep_keeps_what_the_user_put_into_its_folder(workshop, without_ray, cli):
+    file = space_file(workshop, {"optim.lr": [0.01]}, changes=SHORT)
+    for name in ("theirs/stop", "out/.tune/notes", "out/.draft-chapter1.md"):
+        Place.of(name).write(b"mine")
+    assert cli("sweep", file, "run.dir=theirs").status == 2
+    assert [path.name for path in Path("theirs").iterdir()] == ["stop"]
+
+    raylm.sweep(file, "run.dir=out")
+    recipe = Path("out/best.yaml").read_text()
+    Path("out/best.yaml").write_text(f"{recipe}# mine")
+    assert "The edited version is now best.edited-" in cli("sweep", file, "run.dir=out").err
+    assert [copy.read_text() for copy in Path("out").glob("*.edited-*")] == [f"{recipe}# mine"]
+    assert Path("out/best.yaml").read_text() == recipe
+    assert Path("out/.tune/notes").read_text() == Path("out/.draft-chapter1.md").read_text() == "mine"
+
+
+def test_a_sweep_of_the_first_release_is_completed_and_stays_marked_as_old():
+    shutil.copytree(ROOT / "tests/stored/v1/sweep", "out")
+    assert sweep_state().status == "completed"
+    SweepFolder.at(Place.of("out")).save()
+    assert "reading" not in json.loads(Path("out/sweep.json").read_text())
+    assert not list(Path("out").glob("*.edited-*"))
 
 
 @pytest.mark.ray

@@ -4,6 +4,7 @@ It is written when the folder is opened, and again when the command ends. So a f
 attempt has no ending, belongs to a process that was killed. Nothing in the file is needed to resume.
 """
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -39,10 +40,9 @@ class Attempt:
 
     folder: Place
 
-    def begin(self, datasets: list[str], *, steps: int | None = None, trials: int | None = None) -> None:
-        """Replace the record of the previous attempt. The caller must hold the folder's lock."""
-        record = {"started": now(), "datasets": datasets, "steps": steps, "trials": trials}
-        (self.folder / FILE).write_json(record)
+    def begin(self, datasets: list[str], **facts: Any) -> None:
+        """Replace the record of the previous attempt. `facts` adds keys. The caller must hold the folder's lock."""
+        (self.folder / FILE).write_json({"started": now(), "datasets": datasets, **facts})
 
     @contextmanager
     def recording_end(self, fence: Fence) -> Iterator[None]:
@@ -63,7 +63,7 @@ class Attempt:
     def end(self, fence: Fence, status: Status, reason: str = "") -> None:
         """Record the attempt's end. A failure to do so is ignored, since it would hide why the attempt ended."""
         with outages.without_waiting(), suppress(RaylmError, OSError), fence.guarding():
-            record = self._read()
+            record = self.record()
             if record and "ended" not in record:
                 (self.folder / FILE).write_json(record | {"ended": now(), "status": status, "reason": reason})
 
@@ -71,7 +71,7 @@ class Attempt:
         """Return the attempt's state. This changes nothing in the folder, and waits for nothing."""
         # The lock is looked at first. A process writes its ending before it lets go, so it is never taken for killed.
         is_running = is_locked(self.folder, wait=False)
-        record = self._read()
+        record = self.record()
         facts = {key: record[key] for key in ("started", "datasets", "steps", "trials") if key in record}
         if is_running:
             return State("running", **facts)
@@ -79,10 +79,11 @@ class Attempt:
             return State("stopped", NOT_RECORDED)
         return State(record.get("status", "crashed"), record.get("reason", KILLED), **facts)
 
-    def _read(self) -> dict[str, Any]:
+    def record(self) -> dict[str, Any]:
+        """Return the content of attempt.json, or nothing if it is missing or damaged."""
         try:
-            return (self.folder / FILE).read_json()
-        except FileNotFoundError:
+            return json.loads((self.folder / FILE).read())
+        except (FileNotFoundError, ValueError):
             return {}
 
 

@@ -20,10 +20,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from raylm.artifacts.attempt import Attempt, State, now
-from raylm.artifacts.checkpoints import SHUFFLE_KEY, Checkpoints
+from raylm.artifacts.checkpoints import MICRO_BATCHES_KEY, SHUFFLE_KEY, Checkpoints
 from raylm.artifacts.metrics_log import read_records
+from raylm.artifacts.user_files import check_unused, rewrite
 from raylm.errors import RaylmError, UserError, check_version
 from raylm.storage import Place
+from raylm.terminal import duration, html_facts, short
 
 if TYPE_CHECKING:
     from raylm.artifacts.job import Job
@@ -106,6 +108,34 @@ class Run:
             return state
         return replace(state, status=report["status"], reason=report.get("reason", ""))
 
+    def _repr_html_(self) -> str:
+        """A notebook shows this table."""
+        if self.record() is None:
+            return html_facts({"Run": self.path, "Status": "There is no run in this folder."})
+        state = self.state()
+        report = self.report
+        records = self.metrics
+        step = records[-1]["step"] if records else 0
+        total_steps = state.steps or report.get("steps")
+        facts: dict[str, object] = {
+            "Run": self.path,
+            "Status": f"{state.status}: {state.reason}" if state.reason else state.status,
+            "Step": f"{step:,} of {total_steps:,}" if total_steps else f"{step:,}",
+        }
+        if "parameters" in report:
+            facts["Parameters"] = f"{report['parameters']:,}"
+            facts["Trained"] = f"{short(report['tokens'])} tokens in {duration(report['train_seconds'])}"
+        facts |= _latest("Training loss", "train/loss", records)
+        if report.get("val"):
+            facts["Validation loss"] = f"{report['val']['loss']:.4f} (final weights, whole split)"
+        else:
+            facts |= _latest("Validation loss", "val/loss", records)
+        if report.get("test"):
+            facts["Test loss"] = f"{report['test']['loss']:.4f} (best weights, whole split)"
+        if Place.of(self.best).exists():
+            facts["Model"] = self.best
+        return html_facts(facts)
+
     def record(self) -> dict[str, Any] | None:
         """The content of run.json, or None if there is no run here."""
         if not (self.place / RECORD).exists():
@@ -120,9 +150,7 @@ class Run:
         """Raise unless the folder is absent, is empty but for hidden files, or holds the run with this identity."""
         record = self.record()
         if record is None:
-            names = [child.name for child in self.place.children() if not child.name.startswith(".")]
-            if names:
-                raise UserError(f"run.dir: {self.place} holds {names[0]} and is no run. Choose a new folder.")
+            check_unused(self.place, "run")
             return
         changes = differences(record["identity"], identity)
         if changes:
@@ -136,6 +164,7 @@ class Run:
         from raylm.data.loader import BatchLoader  # It imports NumPy, which looking at a run does not need.
 
         self.check(job.identity)
+        steps = BatchLoader(job.dataset, job.config).steps
         if self.record() is None:
             record = {
                 "format": FORMAT,
@@ -145,11 +174,12 @@ class Run:
                 "identity": job.identity,
                 FINGERPRINT_KEY: job.validation_fingerprint(),
                 SHUFFLE_KEY: job.shuffle_shards,
+                MICRO_BATCHES_KEY: job.depends_on_micro_batches,
                 READING_KEY: READING,
             }
             (self.place / RECORD).write_json(record)
-        self.config_file.write(job.config.to_yaml().encode())
-        self.attempt.begin([job.dataset.path], steps=BatchLoader(job.dataset, job.config).steps)
+        config_hash = rewrite(self.config_file, job.config.to_yaml().encode(), self.attempt.record().get("config_hash"))
+        self.attempt.begin([job.dataset.path], steps=steps, config_hash=config_hash)
 
         # Clear what an earlier attempt left: the report of a divergence, and files that were half written.
         self.report_file.remove()
@@ -170,6 +200,14 @@ class Run:
                 if record:
                     candidates.append((sibling, differences(record["identity"], identity)))
         return min(candidates, key=lambda candidate: len(candidate[1]), default=None)
+
+
+def _latest(label: str, key: str, records: list[dict[str, Any]]) -> dict[str, str]:
+    """A labelled line for a metric's last logged value, or nothing if it has none."""
+    for record in reversed(records):
+        if record.get(key) is not None:
+            return {label: f"{record[key]:.4f} (step {record['step']:,})"}
+    return {}
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -3,7 +3,7 @@
     sweep.json    the sweep's identity and the state of every trial; a resumed sweep goes on from this file
     attempt.json  the number of trials, their data sets, and how the latest start ended
     trials.csv    a row for each trial, the best first
-    best.yaml     a copy of the best trial's recipe
+    best.yaml     the recipe of the best point, with its first seed
     trial-000/    an ordinary run folder for each trial
 
 trials.csv and best.yaml are derived from sweep.json whenever it is saved.
@@ -12,11 +12,12 @@ trials.csv and best.yaml are derived from sweep.json whenever it is saved.
 from __future__ import annotations
 
 import statistics
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from raylm.artifacts.attempt import Attempt, State
 from raylm.artifacts.run import READING, READING_KEY, Run, differences
+from raylm.artifacts.user_files import check_unused, rewrite
 from raylm.errors import UserError, check_version
 from raylm.storage import Place
 
@@ -27,6 +28,12 @@ VERSION = 1
 RECORD = "sweep.json"
 TRIALS_TABLE = "trials.csv"
 BEST_RECIPE = "best.yaml"
+LOST_COLUMN = "text_lost"
+NO_METRIC = "There is no metric"  # This begins the reason of a trial that did not log the sweep's metric.
+# A tokenizer that loses more of the validation text than this has a clearly easier task. A smaller loss saves it less
+# than 0.01 bits per byte, since a byte has 8.
+MAX_HARMLESS_LOSS = 0.001
+_STORAGE_ADVICE = "make room or restore the connection"  # The first release failed a trial with this advice.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # A spreadsheet may run a cell that begins with one of these.
 
 # "stopped" means stopped early by ASHA, and "invalid" that the point's values do not go together. A trial that the
@@ -50,6 +57,16 @@ class Trial:
     reason: str = ""  # Why it diverged, failed or is invalid.
     # The evaluations that ASHA has seen, each as (fraction of the trial done, score).
     judged: list[tuple[float, float]] = field(default_factory=list)
+    lost_fraction: float | None = None  # Of the validation text, by its tokenizer. It is None until it is known.
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether its tokenizer lost so much text that it must not compete with the trials that lost none."""
+        return (self.lost_fraction or 0) > MAX_HARMLESS_LOSS
+
+    def reopen(self) -> None:
+        self.status = "unfinished"
+        self.reason = ""
 
 
 @dataclass
@@ -62,6 +79,7 @@ class SweepFolder:
     sign: int  # +1 to minimise the metric, -1 to maximise it.
     trials: list[Trial] = field(default_factory=list)
     reading: int | None = READING  # It is None for a sweep that began before this was recorded.
+    file_hashes: dict[str, str] = field(default_factory=dict)  # Of trials.csv and best.yaml, as they were written.
 
     @classmethod
     def at(cls, place: Place) -> SweepFolder | None:
@@ -78,22 +96,41 @@ class SweepFolder:
             sign=record["sign"],
             trials=trials,
             reading=record.get(READING_KEY),
+            file_hashes=record.get("file_hashes", {}),
         )
 
     @classmethod
-    def open(cls, place: Place, identity: dict[str, Any], metric: str, sign: int) -> SweepFolder:
-        """Load the sweep in a folder, or begin a new one there. Raise a `UserError` if it holds anything else."""
-        existing = cls.at(place)
-        if existing is None:
-            visible_names = [child.name for child in place.children() if not child.name.startswith(".")]
-            if visible_names:
-                raise UserError(f"run.dir: {place} holds {visible_names[0]} and is no sweep. Choose a new folder.")
-            return cls(place, identity=identity, metric=metric, sign=sign)
+    def check(cls, place: Place) -> None:
+        """Raise a `UserError` unless the folder holds a sweep, or a new one may begin there."""
+        if not (place / RECORD).exists():
+            check_unused(place, "sweep")
 
-        changes = differences(existing.identity, identity)
+    @classmethod
+    def open(cls, place: Place, identity: dict[str, Any], metric: str, sign: int) -> SweepFolder:
+        """Load the sweep in a folder, or begin a new one there. The caller must hold the folder's lock."""
+        cls.check(place)
+        folder = cls.at(place) or cls(place, identity=identity, metric=metric, sign=sign)
+        folder._adopt(identity, metric, sign)
+        place.remove_drafts()
+        folder.save()
+        return folder
+
+    def _adopt(self, identity: dict[str, Any], metric: str, sign: int) -> None:
+        """Go on under this identity. It may have another metric only if no trial has a score in the present one."""
+        stored_identity = self.identity
+        if all(trial.score is None for trial in self.trials):
+            stored_identity = stored_identity | {key: identity.get(key) for key in ("metric", "sweep.mode")}
+        changes = differences(stored_identity, identity)
         if changes:
-            raise UserError(f"{place} holds another sweep: {'; '.join(changes)}. Choose another run.dir.")
-        return existing
+            raise UserError(f"{self.place} holds another sweep: {'; '.join(changes)}. Choose another run.dir.")
+
+        for trial in self.trials:
+            lacked_other_metric = metric != self.metric and trial.reason.startswith(NO_METRIC)
+            if trial.status == "failed" and (lacked_other_metric or _STORAGE_ADVICE in trial.reason):
+                trial.reopen()
+        self.identity = identity
+        self.metric = metric
+        self.sign = sign  # The first release misjudged the direction of some metrics.
 
     @property
     def attempt(self) -> Attempt:
@@ -117,47 +154,42 @@ class SweepFolder:
             points.setdefault(trial.point, []).append(trial)
         return points
 
-    def scores(self, point: int) -> list[float]:
-        """Return the final score of each of a point's trials, or an empty list unless they have all completed."""
-        trials = [trial for trial in self.trials if trial.point == point]
-        scores = [trial.score for trial in trials if trial.status == "completed" and trial.score is not None]
-        return scores if len(scores) == len(trials) else []
-
     def ranked(self) -> list[Trial]:
         """Return the trials, the best first.
 
-        Points whose trials have all completed come first, in the order of their mean scores. The other trials follow,
-        in the order of how many steps they trained.
+        Points whose trials have all completed come first, in the order of their mean scores, but lossy ones after the
+        others. The other points follow, in the order of how many steps they trained. A point's trials stay in the order
+        of their seeds, since the seed with the best score was only lucky.
         """
-        mean_losses = {}
-        for point in self.points():
-            scores = self.scores(point)
+
+        def rank(trials: list[Trial]) -> tuple[float, ...]:
+            scores = final_scores(trials)
+            first = trials[0]
             if scores:
-                mean_losses[point] = self.sign * statistics.mean(scores)
+                return (0, first.is_lossy, self.sign * statistics.fmean(scores))
+            return (1, first.is_lossy, -first.steps, self.sign * (first.score or 0))
 
-        def loss(trial: Trial) -> float:
-            return self.sign * (trial.score or 0)
-
-        complete = [trial for trial in self.trials if trial.point in mean_losses]
-        complete.sort(key=lambda trial: (mean_losses[trial.point], trial.point, loss(trial)))
-        others = [trial for trial in self.trials if trial.point not in mean_losses]
-        others.sort(key=lambda trial: (-trial.steps, loss(trial)))
-        return complete + others
+        return [trial for trials in sorted(self.points().values(), key=rank) for trial in trials]
 
     def best(self) -> Trial | None:
+        """Return the first completed trial of the best point."""
         return next((trial for trial in self.ranked() if trial.status == "completed"), None)
 
     def rows(self) -> list[dict[str, Any]]:
         """Return the rows of trials.csv, the best first."""
-        has_several_seeds = len(self.trials) > len(self.points())
+        points = self.points()
+        has_several_seeds = len(self.trials) > len(points)
+        has_lost_text = any(trial.lost_fraction for trial in self.trials)
         rows = []
         for trial in self.ranked():
             row = {"trial": trial.name, "status": trial.status, **trial.values, self.metric: trial.score}
             if has_several_seeds:
-                scores = self.scores(trial.point)
+                scores = final_scores(points[trial.point])
                 row["train.seed"] = trial.seed
                 row[f"{self.metric}/mean"] = statistics.mean(scores) if scores else None
                 row[f"{self.metric}/std"] = statistics.stdev(scores) if len(scores) > 1 else None
+            if has_lost_text:
+                row[LOST_COLUMN] = trial.lost_fraction
             row.update(steps=trial.steps, parameters=trial.parameters, flops=trial.flops, reason=trial.reason)
             rows.append(row)
         return rows
@@ -174,24 +206,46 @@ class SweepFolder:
         return frame
 
     def save(self) -> None:
+        try:
+            if self.trials:
+                self._rewrite(TRIALS_TABLE, self._to_csv().encode())
+            self._write_best_recipe()
+        finally:  # The record matters more, but comes last because it has the hashes of the other two files.
+            self._write_record()
+
+    def _write_record(self) -> None:
         record = {
             "format": "raylm sweep",
             "version": VERSION,
             "identity": self.identity,
             "metric": self.metric,
             "sign": self.sign,
-            "trials": [asdict(trial) for trial in self.trials],
+            "file_hashes": self.file_hashes,
+            "trials": [vars(trial) for trial in self.trials],
         }
         if self.reading is not None:
             record[READING_KEY] = self.reading
         (self.place / RECORD).write_json(record)
 
-        if self.trials:
-            (self.place / TRIALS_TABLE).write(self._to_csv().encode())
-
+    def _write_best_recipe(self) -> None:
         best = self.best()
-        if best:
-            (self.place / BEST_RECIPE).write(self.run(best).config_file.read())
+        if best is None or not self.run(best).config_file.exists():  # The user may have deleted the trial's folder.
+            return
+        if BEST_RECIPE not in self.file_hashes and (self.place / BEST_RECIPE).exists():
+            self.file_hashes[BEST_RECIPE] = self._hash_of_copied_recipe()
+        recipe = self.run(best).config_file.read()
+        if best.lost_fraction:
+            recipe = f"# Warning: {describe_lost_text(best, self.metric)}\n".encode() + recipe
+        self._rewrite(BEST_RECIPE, recipe)
+
+    def _hash_of_copied_recipe(self) -> str:
+        """The first release stored no hash of best.yaml, which was a plain copy of one trial's recipe."""
+        current_hash = (self.place / BEST_RECIPE).digest()
+        is_a_copy = any(self.run(trial).config_file.digest() == current_hash for trial in self.ranked())
+        return str(current_hash) if is_a_copy else "edited"
+
+    def _rewrite(self, name: str, content: bytes) -> None:
+        self.file_hashes[name] = rewrite(self.place / name, content, self.file_hashes.get(name))
 
     def _to_csv(self) -> str:
         frame = self.frame()
@@ -200,6 +254,19 @@ class SweepFolder:
             if may_hold_text:
                 frame[column] = frame[column].map(_escape_formula)
         return frame.to_csv(index=False)
+
+
+def final_scores(trials: list[Trial]) -> list[float]:
+    """Return the final score of each of a point's trials, or an empty list unless they have all completed."""
+    scores = [trial.score for trial in trials if trial.status == "completed" and trial.score is not None]
+    return scores if len(scores) == len(trials) else []
+
+
+def describe_lost_text(trial: Trial, metric: str) -> str:
+    return (
+        f"The tokenizer of {trial.name} lost {100 * (trial.lost_fraction or 0):.3g}% of the validation text, so its "
+        f"{metric} is not that of the whole text."
+    )
 
 
 def _escape_formula(cell: Any) -> Any:

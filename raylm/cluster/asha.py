@@ -30,15 +30,30 @@ class Asha:
             grace_period=first_rung,
             reduction_factor=reduction,
         )
-        self._known_trials: set[str] = set()
+        self._first_rung = first_rung
+        self._reduction = reduction
+        self._rungs_reached: dict[str, int] = {}  # By the name of the trial.
 
     def should_continue(self, trial_name: str, fraction_done: float, loss: float) -> bool:
-        """Record one evaluation, and return whether its trial may go on. A lower `loss` is better."""
+        """Record one evaluation, and return whether its trial may go on. A lower `loss` is better.
+
+        Only a trial's first evaluation at or after a rung counts. Tune would enter a later one at any earlier rung that
+        the trial has no score for, where it would beat the early scores of better trials.
+        """
+        progress = _FULL_PROGRESS * fraction_done
+        rungs = self._count_rungs(progress)
+        if rungs <= self._rungs_reached.get(trial_name, 0):
+            return True
+
         # The scheduler reads only the id of a trial, and nothing of Tune's controller, for which None stands in.
         trial = SimpleNamespace(trial_id=trial_name)
-        if trial_name not in self._known_trials:
-            self._known_trials.add(trial_name)
+        if trial_name not in self._rungs_reached:
             self._scheduler.on_trial_add(None, trial)
+        self._rungs_reached[trial_name] = rungs
+        return self._scheduler.on_trial_result(None, trial, {"progress": progress, "loss": loss}) != TrialScheduler.STOP
 
-        result = {"progress": _FULL_PROGRESS * fraction_done, "loss": loss}
-        return self._scheduler.on_trial_result(None, trial, result) != TrialScheduler.STOP
+    def _count_rungs(self, progress: float) -> int:
+        count = 0
+        while self._first_rung * self._reduction**count <= progress:
+            count += 1
+        return count

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from raylm.artifacts.job import Job
+from raylm.artifacts.user_files import RAY_LOG
 from raylm.cluster import environment
 from raylm.errors import RaylmError, UserError
 from raylm.settings.config import ClusterSettings, seconds_in
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from raylm.cluster.resources import WorkerResources
     from raylm.training.distributed import ProcessGroup
 
-LOG_FILE = "ray.log"
 NVIDIA_DEVICE_FILE = "/dev/nvidiactl"  # NVIDIA's driver for Linux creates this.
 
 
@@ -158,7 +158,7 @@ class Cluster:
         self._cleanup.enter_context(self._collecting_logs())
         self._cleanup.callback(ray.shutdown)
         options: dict[str, Any] = {"log_to_driver": False, "logging_format": logs.LOG_FORMAT}
-        with _restoring_signal_handler(signal.SIGTERM):  # `ray.init` installs a handler that exits at once.
+        with _keeping_sigterm_handler():
             if self.is_private:
                 self._start_private_cluster(options)
             else:
@@ -171,7 +171,7 @@ class Cluster:
         from raylm.cluster import internals
 
         say("Starting Ray on this machine.")
-        with internals.loopback_without_dashboard():
+        with internals.loopback_without_dashboard(), _starting_processes_that_ignore_hangups():
             ray.init("local", include_dashboard=False, **options)
         self._cleanup.enter_context(internals.reaping_agents_if_killed())
 
@@ -199,14 +199,14 @@ class Cluster:
         from raylm.cluster import logs
 
         with tempfile.TemporaryDirectory(prefix="raylm-") as folder:
-            file = Path(folder, LOG_FILE)
+            file = Path(folder, RAY_LOG)
             try:
                 with logs.logging_to(file):
                     yield
             finally:
-                if self._log_folder:
-                    with suppress(RaylmError):  # Failing to save the log must not hide how the run ended.
-                        (self._log_folder / LOG_FILE).write(file.read_bytes())
+                with suppress(RaylmError):  # Failing to save the log must not hide how the run ended.
+                    if self._log_folder and self._log_folder.exists():  # The user may have moved it away.
+                        (self._log_folder / RAY_LOG).write(file.read_bytes())
 
 
 def train_here(job: Job, on_event: Listener, stop: threading.Event) -> bool:
@@ -279,8 +279,26 @@ def _check_local_gpus(settings: ClusterSettings) -> None:
 
 
 @contextmanager
-def _restoring_signal_handler(signal_number: int) -> Iterator[None]:
-    handler = signal.getsignal(signal_number)
-    yield
-    if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
-        signal.signal(signal_number, handler)
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """`ray.init` installs a handler that exits at once. If that one is called, this ends the command as Ctrl-C does."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    except SystemExit:
+        raise KeyboardInterrupt from None
+    finally:
+        if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _starting_processes_that_ignore_hangups() -> Iterator[None]:
+    """Block SIGHUP in the processes that are started here, as Ray itself blocks SIGINT.
+
+    A terminal that closes signals its whole process group, and the workers must live until they have saved.
+    """
+    blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)

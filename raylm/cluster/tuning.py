@@ -19,6 +19,7 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 from raylm.cluster import environment
 from raylm.cluster.session import Cluster
 from raylm.storage import Place
+from raylm.storage.place import as_storage_error
 
 _TUNE_ENVIRONMENT = {
     "RAY_AIR_NEW_OUTPUT": "0",  # Tune's newer output prints a banner even when told to be silent.
@@ -86,6 +87,11 @@ def tune(search: Search, cluster: Cluster, *, concurrency: int, scratch: Place) 
         )
         try:
             ray.tune.Tuner(trainable, tune_config=tune_config, run_config=run_config).fit()
+        except Exception as error:
+            storage_error = as_storage_error(error)  # Tune's own files may be the ones that find the disk full.
+            if storage_error is None:
+                raise
+            raise storage_error from error
         finally:
             scratch.remove()
 

@@ -20,6 +20,7 @@ from raylm.data.loader import BatchLoader
 from raylm.errors import RaylmError
 from raylm.settings.config import seconds_in
 from raylm.storage import Place
+from raylm.storage.place import as_storage_error
 from raylm.training.events import Event, Hooks, Stepped
 
 if TYPE_CHECKING:
@@ -105,7 +106,8 @@ def _as_fatal_error(error: Exception, rank: int) -> RaylmError | None:
     if is_transient(error):
         return None
     details = "".join(traceback.format_exception(error))
-    return RaylmError(f"Worker {rank} failed in a way that a restart would repeat.\n{details}")
+    bug = RaylmError(f"Worker {rank} failed in a way that a restart would repeat.\n{details}")
+    return as_storage_error(error) or bug
 
 
 def is_transient(error: Exception) -> bool:

@@ -5,19 +5,21 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from raylm import terminal
+from raylm.artifacts.cache_users import note_user
 from raylm.artifacts.job import Job
 from raylm.artifacts.run import Run
 from raylm.cluster.session import Cluster
 from raylm.drivers.jobs import JobBuilder
 from raylm.drivers.monitor import Monitor, data_facts, result_facts
-from raylm.drivers.stopping import stop_requests
+from raylm.drivers.stopping import locked_until_stopped
 from raylm.drivers.tracker import tracking
 from raylm.errors import Diverged, RaylmError, Stopped
 from raylm.settings.config import Config
 from raylm.storage import storage_root
-from raylm.storage.lock import Fence, locked
+from raylm.storage.lock import Fence
 from raylm.terminal import facts, say
 from raylm.training.events import Listener
 
@@ -41,17 +43,25 @@ def pretrain(config: Config, name: str) -> Run:
 
         run = job.run
         run.check(job.identity)
+        note_user(run.place, [dataset.place, *([job.origin.place] if job.origin else [])])
         if run.is_completed:
             say(f"The run {run.path} is finished; there is nothing to train.")
         else:
-            with locked(run.place) as fence, Monitor() as monitor:
+            stop = threading.Event()
+            with locked_until_stopped(run.place, stop) as fence, Monitor() as monitor:
                 _announce(job)
-                cluster.connect(log_to=run.place)
-                with stop_requests(run.place) as stop:
-                    train_to_end(job, fence, cluster.train, monitor, stop)
+                train_to_end(job, fence, partial(_connect_and_train, cluster), monitor, stop)
 
     facts(result_facts(run, dataset.vocabulary.is_text), terminal.result_console)
     return run
+
+
+def _connect_and_train(cluster: Cluster, job: Job, listener: Listener, stop: threading.Event) -> bool:
+    """Ray starts only once the folder is a run, so an interruption leaves nothing that the command would refuse."""
+    if stop.is_set():
+        return False
+    cluster.connect(log_to=job.run.place)
+    return cluster.train(job, listener, stop)
 
 
 def train_to_end(job: Job, fence: Fence, train: Train, listener: Listener, stop: threading.Event) -> None:

@@ -1,17 +1,18 @@
-"""The ways to ask a run or a sweep to stop: Ctrl-C, SIGTERM and `raylm stop`.
+"""The ways to ask a run or a sweep to stop: Ctrl-C, SIGTERM, SIGHUP and `raylm stop`.
 
-All three set one event. The training loop reads it after each step, saves a checkpoint and returns.
+They all set one event. The training loop reads it after each step, saves a checkpoint and returns.
 """
 
-import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FrameType
 
+from raylm.drivers.lost_terminal import ignoring_lost_output, write_unbuffered
 from raylm.errors import RaylmError
 from raylm.storage import Place, outages
+from raylm.storage.lock import Fence, locked
 
 STOP = "stop"  # The file that `raylm stop` creates in the folder.
 LOCAL_POLL_SECONDS = 0.1
@@ -20,11 +21,18 @@ _STDERR = 2
 
 
 @contextmanager
-def stop_requests(folder: Place) -> Iterator[threading.Event]:
-    """Yield an event that the first signal or a stop file sets. A Ctrl-C after that raises `KeyboardInterrupt`."""
-    stop = threading.Event()
-    with _watching_stop_file(folder / STOP, stop), _handling_signals(stop):
-        yield stop
+def locked_until_stopped(
+    folder: Place, stop: threading.Event, lock: Callable[[Place], AbstractContextManager[Fence]] = locked
+) -> Iterator[Fence]:
+    """Hold the folder's lock, and set `stop` at the first request. A Ctrl-C after that raises `KeyboardInterrupt`."""
+    file = folder / STOP
+    # `raylm stop` writes the file as soon as it sees the lock, so only an older file was meant for an earlier process.
+    written_before = file.info().mtime_ns
+    with lock(folder) as fence:
+        if written_before is not None and file.info().mtime_ns == written_before:
+            file.remove()
+        with _watching_stop_file(file, stop), _handling_signals(stop):
+            yield fence
 
 
 @contextmanager
@@ -32,13 +40,16 @@ def _watching_stop_file(file: Place, stop: threading.Event) -> Iterator[None]:
     poll_seconds = LOCAL_POLL_SECONDS if file.is_local else REMOTE_POLL_SECONDS
     closed = threading.Event()
 
+    def look() -> None:
+        with outages.without_waiting(), suppress(RaylmError):  # A store that is out is polled again.
+            if file.exists():
+                stop.set()
+
     def watch() -> None:
         while not closed.wait(poll_seconds):
-            with outages.without_waiting(), suppress(RaylmError):  # A store that is out is polled again.
-                if file.exists():
-                    stop.set()
+            look()
 
-    file.remove()  # A file that is already there was meant for an earlier process.
+    look()
     threading.Thread(target=watch, daemon=True).start()
     try:
         yield
@@ -58,13 +69,16 @@ def _handling_signals(stop: threading.Event) -> Iterator[None]:
         if stop.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
         stop.set()
-        # This bypasses the console, because the interrupted code may hold the console's lock.
         with suppress(OSError):
-            os.write(_STDERR, b"\nStopping after a checkpoint. Press Ctrl-C again to end at once.\n")
+            write_unbuffered(_STDERR, b"\nStopping after a checkpoint. Press Ctrl-C again to end at once.\n")
 
-    previous_handlers = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup starts a program with this signal ignored.
+        numbers.append(signal.SIGHUP)
+    previous_handlers = {number: signal.signal(number, on_signal) for number in numbers}
     try:
-        yield
+        with ignoring_lost_output():
+            yield
     finally:
         for number, handler in previous_handlers.items():
             signal.signal(number, handler)

@@ -3,12 +3,13 @@
 A space is validated here, before anything heavy is imported. A point is one value for each searched key.
 """
 
-import itertools
 import math
 import os
 import random
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -23,10 +24,16 @@ Point = dict[str, Any]
 
 KINDS = ("grid", "choice", "uniform", "log_uniform", "integer")  # The ways to give a dimension's values.
 DEFAULT_TRIALS = 8  # For a space that is not a pure grid.
+MAX_GRID_POINTS = 1_000_000  # A grid is visited in a shuffled order, which is held in memory.
+MAX_TRIALS = 1_000_000  # Points times seeds.
+MAX_SEEDS = 1_000
+MAX_RUNGS = 1_000  # Of ASHA.
+MAX_LISTED_VALUES = 1_000  # For one key. Each value is validated before the sweep starts.
 
 _KIND_ALIASES = {"loguniform": "log_uniform", "log-uniform": "log_uniform"}
 _NOT_SEARCHABLE = ("cluster.", "run.", "wandb.", "train.eval_rows", "model.family")
-_MAXIMIZED_METRICS = ("accuracy", "per_s", "utilisation")  # Higher is better for a metric whose name contains one.
+_LOWER_IS_BETTER = {"loss", "perplexity", "bits", "error", "seconds", "bytes", "overload"}
+_HIGHER_IS_BETTER = {"accuracy", "utilisation"}
 _SPACE_KEYS = ("recipe", "metric", "sweep")  # An override of these changes the space itself, and not its recipe.
 
 
@@ -65,6 +72,8 @@ class Dimension(Section):
             return f"needs exactly one of {', '.join(KINDS)}"
         if self.listed == []:
             return "lists no value"
+        if self.listed and len(self.listed) > MAX_LISTED_VALUES:
+            return f"lists {len(self.listed):,} values, and the limit is {MAX_LISTED_VALUES:,}; give a range instead"
         if self.bounds:
             low, high = self.bounds
             is_empty = low > high if self.integer else low >= high
@@ -113,14 +122,14 @@ class SweepSettings(Section):
     """ASHA's grace period: the fraction of a trial that runs before it can be stopped."""
     reduction: Annotated[float, Field(gt=1)] = 3.0
     """ASHA's reduction factor N. One trial in N passes each rung, and the next rung is N times as far into the run."""
-    seeds: Count = 1
+    seeds: Annotated[Count, Field(le=MAX_SEEDS)] = 1
     """The number of trials for each point, with seeds counting up from `train.seed`. Points are ranked by their mean,
     and ASHA decides on the first seed."""
     concurrency: Count | None = None
     """The maximum number of trials that run at once. The default is as many as fit on the cluster."""
     mode: Literal["min", "max"] | None = None
-    """Whether to minimize or maximize the metric. The default is `max` for accuracies and speeds, and `min`
-    otherwise."""
+    """Whether to minimize or maximize the metric. The default follows from the last part of the metric's name: `max`
+    for accuracies and speeds, and `min` otherwise."""
     seed: Natural = 0
     """The random seed for choosing points."""
 
@@ -158,30 +167,43 @@ class Space:
     @property
     def sign(self) -> int:
         """+1 to minimize the metric and -1 to maximize it, so that a lower `sign * metric` is always better."""
-        if self.sweep.mode:
-            maximize = self.sweep.mode == "max"
-        else:
-            maximize = any(word in self.metric for word in _MAXIMIZED_METRICS)
-        return -1 if maximize else 1
+        mode = self.sweep.mode or mode_by_name(self.metric)
+        return -1 if mode == "max" else 1
 
-    def _grid_points(self) -> list[Point]:
-        """Return every combination of the grids' values. Without grids, that is one empty point."""
+    @property
+    def _grids(self) -> dict[str, list[Any]]:
+        """The values that are combined with each other. The other methods draw from a grid like from a choice."""
         if self.sweep.method != "grid":
-            return [{}]
-        grids = {key: dimension.grid for key, dimension in self.search.items() if dimension.grid}
-        points = [dict(zip(grids, values, strict=True)) for values in itertools.product(*grids.values())]
+            return {}
+        return {key: dimension.grid for key, dimension in self.search.items() if dimension.grid}
+
+    @property
+    def grid_size(self) -> int:
+        """The number of combinations of the grids' values. Without grids, there is one, which is empty."""
+        return math.prod(len(values) for values in self._grids.values())
+
+    @cached_property
+    def _grid_order(self) -> list[int]:
         # ASHA compares a trial with earlier ones. If the points came from worst to best, it would stop none of them.
-        random.Random(self.sweep.seed).shuffle(points)
-        return points
+        order = list(range(self.grid_size))
+        random.Random(self.sweep.seed).shuffle(order)
+        return order
+
+    def _grid_point(self, index: int) -> Point:
+        """Return the combination that `itertools.product` has at this index."""
+        point = {}
+        for key, values in reversed(self._grids.items()):
+            index, position = divmod(index, len(values))
+            point[key] = values[position]
+        return point
 
     @property
     def size(self) -> int:
         """The number of points to try."""
-        grid = self._grid_points()
-        is_pure_grid = grid[0].keys() == self.search.keys()
+        is_pure_grid = self._grids.keys() == self.search.keys()
         if is_pure_grid:
-            return min(len(grid), self.sweep.trials or len(grid))
-        return self.sweep.trials or max(DEFAULT_TRIALS, len(grid))
+            return min(self.grid_size, self.sweep.trials or self.grid_size)
+        return self.sweep.trials or max(DEFAULT_TRIALS, self.grid_size)
 
     def point(self, number: int) -> Point:
         """Return the point with this number, which is the same every time the sweep starts.
@@ -190,8 +212,7 @@ class Space:
         """
         generator = random.Random(f"{self.sweep.seed}/{number}")
         drawn = {key: dimension.draw(generator) for key, dimension in self.search.items()}
-        grid = self._grid_points()
-        return drawn | grid[number % len(grid)]
+        return drawn | self._grid_point(self._grid_order[number % self.grid_size])
 
     def definition(self) -> dict[str, Any]:
         """Return what a resumed sweep must not change, apart from its base settings.
@@ -203,6 +224,20 @@ class Space:
             key: dimension.model_dump(mode="json", exclude_defaults=True) for key, dimension in self.search.items()
         }
         return flatten({"metric": self.metric, "sweep": sweep, "search": search})
+
+
+def mode_by_name(metric: str) -> Literal["min", "max"] | None:
+    """Return the direction that a metric's name implies, or None if it implies none.
+
+    Only whole words of the name's last part count. The parts before it may be the user's name for a source of data.
+    """
+    name = metric.rpartition("/")[2]
+    words = set(re.findall("[a-z]+", name.lower()))
+    if re.search(r"(^|_)per_(s|sec|second)$", name):
+        return "max"
+    if words & _LOWER_IS_BETTER:
+        return "min"
+    return "max" if words & _HIGHER_IS_BETTER else None
 
 
 def built_in() -> dict[str, Path]:
@@ -240,8 +275,25 @@ def load(space: str | os.PathLike[str] | Mapping[str, Any], *overrides: recipes.
         search=file.search,
         sweep=file.sweep,
     )
+    _check_size(unresolved)
     resolved = {key: _resolve_dimension(unresolved, key, dimension) for key, dimension in file.search.items()}
     return replace(unresolved, search=resolved)
+
+
+def _check_size(space: Space) -> None:
+    if space.grid_size > MAX_GRID_POINTS:
+        raise UserError(
+            f"The grid has {space.grid_size:,} points, and the limit is {MAX_GRID_POINTS:,}. List fewer values, or "
+            "draw from them with sweep.method=random."
+        )
+    trials = space.size * space.sweep.seeds
+    if trials > MAX_TRIALS:
+        raise UserError(
+            f"The sweep has {trials:,} trials, and the limit is {MAX_TRIALS:,}. Lower sweep.trials or sweep.seeds."
+        )
+    rungs = -math.log(space.sweep.grace) / math.log(space.sweep.reduction)
+    if space.sweep.early_stopping and rungs > MAX_RUNGS:
+        raise UserError(f"ASHA would have more than {MAX_RUNGS:,} rungs. Raise sweep.reduction or sweep.grace.")
 
 
 def _split_overrides(overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
@@ -277,15 +329,19 @@ def _read_dimensions(tree: Any, prefix: str = "") -> dict[str, Any]:
     for name, given in tree.items():
         key = f"{prefix}{name}"
         value = parse_brackets(given)
+        found: dict[str, Any]
         if isinstance(value, list):
-            dimensions[key] = {"grid": value}
+            found = {key: {"grid": value}}
         elif not isinstance(value, Mapping):
-            dimensions[key] = value  # Validation reports this mistake.
+            found = {key: value}  # Validation reports this mistake.
         elif "." in key:
-            dimensions[key] = {_KIND_ALIASES.get(kind, kind): numbers for kind, numbers in value.items()}
+            found = {key: {_KIND_ALIASES.get(kind, kind): numbers for kind, numbers in value.items()}}
         else:
             # A key without a dot names a section, such as `optim`.
-            dimensions |= _read_dimensions(value, f"{key}.")
+            found = _read_dimensions(value, f"{key}.")
+        for repeated in found.keys() & dimensions.keys():
+            raise UserError(f"search.{repeated} is given twice. Keep one of them.")
+        dimensions |= found
     return dimensions
 
 

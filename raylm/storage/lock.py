@@ -223,9 +223,12 @@ def _is_renewed(file: Place, lease: Lease) -> bool:
 
 def _read_lease(file: Place) -> Lease | None:
     try:
-        return file.read_json()
+        lease = file.read_json()
     except FileNotFoundError:
         return None
+    if not isinstance(lease, dict) or not {"token", "host", "pid", "renewed"} <= lease.keys():
+        raise UserError(f"{file} is not raylm's lock. Move it away, or choose another folder.")
+    return lease
 
 
 def _is_from_this_machine(lease: Lease) -> bool:

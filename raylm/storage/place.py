@@ -6,10 +6,12 @@ are needed, to keep the command line's start quick.
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import io
 import json
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -21,7 +23,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
-from raylm.errors import StorageError, UserError
+from raylm.errors import RaylmError, StorageError, UserError
 from raylm.storage import outages
 from raylm.storage.remote import RemoteStore
 
@@ -31,6 +33,10 @@ if TYPE_CHECKING:
 HUB_SCHEME = "hf"
 COPY_BUFFER_BYTES = 8 * 2**20
 DRAFT_PREFIX = ".draft-"  # A draft is a temporary file or folder that is renamed into place once it is complete.
+_STORAGE_ADVICE = (
+    "What was saved before is intact: make room or restore the connection, then run the same command again."
+)
+_DRAFT_NAME = re.compile(re.escape(DRAFT_PREFIX) + r"[0-9a-f]{32}(\.old)?")  # A user's file may have the prefix too.
 
 
 def is_uri(text: str) -> bool:
@@ -143,10 +149,7 @@ class Place:
         except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
             raise UserError(f"Cannot {verb} {self}: {error.strerror or error}. Check the path.") from error
         except OSError as error:
-            raise StorageError(
-                f"Cannot {verb} {self}: {error.strerror or error}. What was saved before is intact: "
-                "make room or restore the connection, then run the same command again."
-            ) from error
+            raise StorageError(f"Cannot {verb} {self}: {error.strerror or error}. {_STORAGE_ADVICE}") from error
 
     def info(self) -> fs.FileInfo:
         """Return the type, size and modification time."""
@@ -268,10 +271,12 @@ class Place:
                 os.makedirs(self.path, exist_ok=True)
 
     def remove(self) -> None:
-        """Delete the file, or the folder with all its content, if it exists."""
+        """Delete the file, or the folder with all its content, if it exists. Of a link, only the link is deleted."""
         with self._trying_to("remove"), suppress(FileNotFoundError):
             if not self.is_local:
                 self._store.remove(self.path)
+            elif os.path.islink(self.path):
+                os.unlink(self.path)
             elif self.is_folder():
                 self.filesystem.delete_dir(self.path)
             elif self.exists():
@@ -300,7 +305,8 @@ class Place:
     def publishing(self, seal: str) -> Iterator[Path]:
         """Yield an empty local folder to fill with files. If the block succeeds, that folder replaces this one.
 
-        `seal` names the file that marks the folder as complete: readers treat a folder without it as absent.
+        `seal` names the file that marks the folder as complete: readers treat a folder without it as absent. Whatever
+        this folder holds under other names than the new files stays in it.
         """
         with self._trying_to("write"):
             draft = self._new_draft_path() if self.is_local else Path(tempfile.mkdtemp(prefix="raylm-"))
@@ -317,6 +323,8 @@ class Place:
     def _replace_by_renaming(self, draft: Path) -> None:
         for file in draft.iterdir():
             _sync(file)
+        if self.is_folder():
+            _link_missing_entries(Path(self.path), draft)
         # A rename cannot replace a folder that holds files, so the previous folder is moved aside first.
         previous = draft.with_suffix(".old")
         with suppress(FileNotFoundError):
@@ -327,7 +335,8 @@ class Place:
             with suppress(FileNotFoundError):
                 previous.rename(self.path)
             raise
-        shutil.rmtree(previous, ignore_errors=True)
+        with suppress(RaylmError):  # `remove_drafts` tries again.
+            Place.of(previous).remove()
 
     def _replace_by_uploading(self, draft: Path, seal: str) -> None:
         """An object store cannot rename a folder, so the seal is deleted first and uploaded last."""
@@ -339,13 +348,17 @@ class Place:
     def remove_drafts(self) -> None:
         """Delete the drafts that killed processes left in this folder. The caller must hold the folder's lock."""
         for child in self.children():
-            if child.name.startswith(DRAFT_PREFIX):
+            if _DRAFT_NAME.fullmatch(child.name):
                 child.remove()
+
+    def new_draft(self) -> Place:
+        """Return an unused place in this folder, which `remove_drafts` deletes if its user does not."""
+        return self / f"{DRAFT_PREFIX}{uuid.uuid4().hex}"
 
     def _new_draft_path(self) -> Path:
         """Return an unused path beside this one. A rename is atomic only within one filesystem."""
         self.parent.make_folder()
-        return Path(self.parent.path, f"{DRAFT_PREFIX}{uuid.uuid4().hex}")
+        return Path(self.parent.new_draft().path)
 
 
 class HashingWriter(io.RawIOBase):
@@ -369,6 +382,22 @@ class HashingWriter(io.RawIOBase):
         return self._sha256.hexdigest()
 
 
+def _link_missing_entries(source: Path, target: Path) -> None:
+    """Give the folder `target` all that only `source` has. Nothing is moved, so that a crash loses nothing."""
+    for entry in source.iterdir():
+        copy = target / entry.name
+        if copy.exists():
+            continue
+        if entry.is_dir() and not entry.is_symlink():
+            copy.mkdir()
+            _link_missing_entries(entry, copy)
+            continue
+        try:
+            os.link(entry, copy, follow_symlinks=False)
+        except OSError:  # Not every filesystem has hard links.
+            shutil.copy2(entry, copy, follow_symlinks=False)
+
+
 def _sync(file: Path) -> None:
     """Flush a file to the disk before it is renamed. Otherwise a power cut could leave it empty under its new name."""
     with file.open("rb") as handle:
@@ -386,6 +415,18 @@ def storage_root() -> Place:
 def in_uploaded_folder() -> bool:
     """Return whether this process runs in a Ray job's copy of `--working-dir`, which Ray deletes afterwards."""
     return "working_dir_files" in Path.cwd().parts
+
+
+def as_storage_error(error: BaseException) -> StorageError | None:
+    """Return the error if it is a `StorageError`, one in its place if a full disk caused it, and otherwise None."""
+    if isinstance(error, StorageError):
+        return error
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            return StorageError(f"Cannot write {cause.filename or 'a file'}: {cause.strerror}. {_STORAGE_ADVICE}")
+        cause = cause.__cause__
+    return None
 
 
 def not_visible(place: Place) -> UserError:

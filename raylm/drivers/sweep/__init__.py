@@ -5,6 +5,7 @@ several trials if `sweep.seeds` is above 1.
 
     driver          a whole sweep, from its space to its summary
     datasets        prepares the data of all points, and checks that their scores will compare
+    metric_names    refuses a misspelt metric before anything is trained
     points          creates the trials and their jobs; `optuna_search` chooses points from earlier results
     search          records results in the sweep folder and stops trials early; Ray Tune calls it
     trial           trains one point's trials, in a process of the cluster

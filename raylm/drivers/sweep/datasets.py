@@ -5,17 +5,23 @@ validated on the same text, and in the same unit.
 """
 
 import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from raylm.data.build.prepare import Mapper
 from raylm.data.dataset import Dataset
+from raylm.drivers.continuing import ORIGIN_KEYS
 from raylm.drivers.jobs import JobBuilder
+from raylm.drivers.sweep.metric_names import BITS_PER_BYTE
 from raylm.errors import UserError
 from raylm.settings.space import Point, Space
+from raylm.storage import Place
 from raylm.terminal import say
 
-BITS_PER_BYTE = "val/bits_per_byte"
 _LOADING_SETTINGS = {"seq_len", "stride", "seed"}  # These change how a dataset is read, but not what is prepared.
+_MAX_INVALID_POINTS = 1000  # After this many with the same data settings, those are taken to be invalid themselves.
 _TOKENIZER_SETTINGS = ("data.tokenizer", "data.vocab_size")
 # A validation split that is the tail of a corpus is cut at a token count, so its text differs a little between
 # tokenizers. Two splits count as the same if their sizes in bytes differ by at most this fraction.
@@ -27,6 +33,7 @@ class Datasets:
 
     def __init__(self) -> None:
         self.prepared: dict[str, Dataset] = {}
+        self.places: set[Place] = set()  # The datasets and initial weights that are in use.
 
     @property
     def first(self) -> Dataset:
@@ -47,21 +54,39 @@ class Datasets:
                     "Fix the split with data.validation_path, and search nothing that filters it."
                 )
             self.prepared[key] = dataset
+            self.places.add(dataset.place)
+            if builder.origin:
+                self.places.add(builder.origin.place)
         return self.prepared[key]
 
     def prepare_all(self, space: Space, mapper: Mapper) -> None:
         """Prepare every point's dataset before any trial starts, so Ray Data never waits for CPUs that trials hold."""
-        errors = []
+        data_keys = [key for key in space.search if _shapes_dataset(key)]
+        listed = [space.search[key].listed for key in data_keys]
+        combinations = math.prod(len(values) if values else math.inf for values in listed)
+
+        first_error = None
+        settled: set[str] = set()  # The values of `data_keys` that need no further look.
+        invalid_points: Counter[str] = Counter()
         for point in _points_to_prepare(space):
+            data_values = repr([point.get(key) for key in data_keys])
+            if data_values in settled:
+                continue
             try:
                 builder = JobBuilder.of(space.config(point))
             except UserError as error:  # The values do not go together. The point's trial will record that.
-                errors.append(error)
-                continue
-            self.get_or_prepare(builder, mapper)
+                first_error = first_error or error
+                invalid_points[data_values] += 1
+                if invalid_points[data_values] < _MAX_INVALID_POINTS:
+                    continue
+            else:
+                self.get_or_prepare(builder, mapper)
+            settled.add(data_values)
+            if len(settled) == combinations:
+                break
 
         if not self.prepared:
-            raise UserError(f"No point of this space can be trained. The first: {errors[0]}")
+            raise UserError(f"No point of this space can be trained. The first: {first_error}")
 
     def with_comparable_metric(self, space: Space) -> Space:
         """Return the space with a metric that can rank all its trials, or raise a `UserError` if there is none.
@@ -87,9 +112,14 @@ class Datasets:
         return replace(space, metric=BITS_PER_BYTE)
 
 
-def _points_to_prepare(space: Space) -> list[Point]:
+def _shapes_dataset(key: str) -> bool:
+    section, _, name = key.partition(".")
+    return key in ORIGIN_KEYS or (section == "data" and name not in _LOADING_SETTINGS)
+
+
+def _points_to_prepare(space: Space) -> Iterator[Point]:
     if space.sweep.method != "optuna":
-        return [space.point(number) for number in range(space.size)]
+        return map(space.point, range(space.size))
 
     # Optuna's points are not known yet, but the listed values that it may pick are. A range contributes one draw.
     drawn = space.point(0)
@@ -97,7 +127,7 @@ def _points_to_prepare(space: Space) -> list[Point]:
         key: dimension.listed or [drawn[key]] for key, dimension in space.search.items() if key.startswith("data.")
     }
     combinations = itertools.product(*candidates.values())
-    return [dict(zip(candidates, values, strict=True)) for values in combinations]
+    return (dict(zip(candidates, values, strict=True)) for values in combinations)
 
 
 def _have_same_validation_split(dataset: Dataset, reference: Dataset) -> bool:

@@ -1,8 +1,9 @@
 """Runs a whole sweep: prepares its data, opens or resumes its folder, runs its trials, and shows the best."""
 
 import itertools
+import statistics
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,19 +12,28 @@ from rich.live import Live
 from rich.table import Table
 
 from raylm import terminal
-from raylm.artifacts.sweep_folder import BEST_RECIPE, TRIALS_TABLE, SweepFolder, Trial
+from raylm.artifacts.cache_users import note_user
+from raylm.artifacts.sweep_folder import (
+    BEST_RECIPE,
+    LOST_COLUMN,
+    TRIALS_TABLE,
+    SweepFolder,
+    Trial,
+    describe_lost_text,
+    final_scores,
+)
 from raylm.cluster.session import Cluster
 from raylm.drivers.jobs import JobBuilder
-from raylm.drivers.stopping import stop_requests
+from raylm.drivers.stopping import locked_until_stopped
 from raylm.drivers.sweep.datasets import Datasets
-from raylm.drivers.sweep.points import pending_points, sweep_identity, trial_settings
+from raylm.drivers.sweep.metric_names import check_metric, is_known, known_names
+from raylm.drivers.sweep.points import PendingPoint, measure_lost_text, pending_points, sweep_identity, trial_settings
 from raylm.errors import RaylmError, Stopped
 from raylm.settings import recipe
 from raylm.settings.config import seconds_in
-from raylm.settings.space import Space
+from raylm.settings.space import Space, mode_by_name
 from raylm.storage import Place, digest, storage_root
-from raylm.storage.lock import Fence, locked
-from raylm.terminal import cell, command, facts, plural, say, short, show, table
+from raylm.terminal import cell, command, facts, plural, say, short, show, table, warn
 
 LIVE_ROWS = 20  # The table that is redrawn during a sweep must fit on a screen.
 _DIGEST_CHARACTERS = 8  # How much of the identity's hash goes into a default folder name.
@@ -35,6 +45,9 @@ def sweep(space: Space) -> SweepFolder:
     if JobBuilder.of(base).source is not None:
         # Find mistakes in the user's own family now. `run.dir` is left out because it names a sweep, not a run.
         JobBuilder.of(recipe.load(base, {"run.dir": None})).check()
+    check_metric(space)
+    if base.run.dir:
+        SweepFolder.check(Place.of(base.run.dir))
     facts({"Output": base.run.dir or storage_root() / "runs"})
 
     with Cluster(base.cluster, needs_ray=True) as cluster:
@@ -42,37 +55,74 @@ def sweep(space: Space) -> SweepFolder:
         datasets = Datasets()
         datasets.prepare_all(space, cluster.map)
         space = datasets.with_comparable_metric(space)
+        check_metric(space, datasets.first)
 
         identity = sweep_identity(space, datasets)
         default_name = f"sweep-{space.name}-{digest(identity)[:_DIGEST_CHARACTERS]}"
         place = Place.of(base.run.dir or str(storage_root() / "runs" / default_name))
-        with locked(place) as fence:
+        SweepFolder.check(place)
+        note_user(place, datasets.places)
+
+        stop = threading.Event()
+        with locked_until_stopped(place, stop) as fence:
             folder = SweepFolder.open(place, identity, metric=space.metric, sign=space.sign)
-            _announce(folder)
-            folder.save()
             folder.attempt.begin(datasets.paths, trials=max(space.size, len(folder.points())) * space.sweep.seeds)
             with folder.attempt.recording_end(fence):
-                _run_trials(space, folder, datasets, cluster, fence)
+                _announce(space, folder)
+                measure_lost_text(space, folder, datasets)
+                why_unfinished = _run_trials(space, folder, datasets, cluster, stop)
+                if why_unfinished:
+                    folder.attempt.end(fence, "stopped", why_unfinished)
+                    say(why_unfinished)
                 _show_summary(folder)
     return folder
 
 
-def _announce(folder: SweepFolder) -> None:
-    if not folder.trials:
+def _announce(space: Space, folder: SweepFolder) -> None:
+    if folder.trials:
+        ended = [trial for trial in folder.trials if trial.status != "unfinished"]
+        say(f"Resuming the sweep {folder.place}: {len(ended)} trials are over.")
+    else:
         say(f"Starting the sweep {folder.place}")
-        return
-    ended = [trial for trial in folder.trials if trial.status != "unfinished"]
-    say(f"Resuming the sweep {folder.place}: {len(ended)} trials are over.")
+
+    if space.sweep.mode or mode_by_name(space.metric):
+        say(f"The {'lowest' if space.sign == 1 else 'highest'} {space.metric} wins.")
+    else:
+        warn(f"raylm does not know which way {space.metric} is better, and takes the lowest. Set sweep.mode.")
 
 
-def _run_trials(space: Space, folder: SweepFolder, datasets: Datasets, cluster: Cluster, fence: Fence) -> None:
-    on_trial_end = partial(_save_and_announce, folder)
-    points = pending_points(space, folder, datasets, on_trial_end)
+def _run_trials(
+    space: Space, folder: SweepFolder, datasets: Datasets, cluster: Cluster, stop: threading.Event
+) -> str | None:
+    """Return None if all trials have ended, and otherwise the reason why not."""
+    points = pending_points(space, folder, datasets, partial(_save_and_announce, folder))
     first_point = next(points, None)
     if first_point is None:  # Nothing is left to train, so Ray need not start.
-        return
+        folder.save()
+        return None
 
-    cluster.connect(log_to=folder.place)
+    if not stop.is_set():
+        cluster.connect(log_to=folder.place)
+    with _time_budget(space.sweep.time) as out_of_time:
+        if not stop.is_set():
+            all_points = itertools.chain([first_point], points)
+            _tune(space, folder, all_points, cluster, lambda: stop.is_set() or out_of_time.is_set())
+
+    if stop.is_set():
+        raise Stopped(f"Stopped. The same command resumes {folder.place}.")
+    if out_of_time.is_set():
+        return f"The budget of {space.sweep.time} is spent. The same command would go on."
+    unfinished = [trial.name for trial in folder.trials if trial.status == "unfinished"]
+    return f"Asked to stop: {', '.join(unfinished)}. The same command would go on." if unfinished else None
+
+
+def _tune(
+    space: Space,
+    folder: SweepFolder,
+    points: Iterator[PendingPoint],
+    cluster: Cluster,
+    is_asked_to_stop: Callable[[], bool],
+) -> None:
     # These two import Ray Tune.
     from raylm.cluster import tuning
     from raylm.drivers.sweep.search import SweepSearch
@@ -83,26 +133,22 @@ def _run_trials(space: Space, folder: SweepFolder, datasets: Datasets, cluster: 
     if resources.capacity_now is not None and not space.sweep.concurrency and concurrency < space.size:
         say("raylm does not know how far this cluster can grow. Set sweep.concurrency to try more points at a time.")
 
-    with stop_requests(folder.place) as stop, _time_budget(space.sweep.time) as out_of_time, _live_table(folder):
-        search = SweepSearch(
-            itertools.chain([first_point], points),
-            folder,
-            space.sweep,
-            train=cluster.train_function(),
-            on_trial_end=on_trial_end,
-            should_stop=lambda: stop.is_set() or out_of_time.is_set(),
-        )
-        try:
-            tuning.tune(search, cluster, concurrency=concurrency, scratch=folder.place / ".tune")
-        finally:
-            folder.save()
-
-    if stop.is_set():
-        raise Stopped(f"Stopped. The same command resumes {folder.place}.")
-    if out_of_time.is_set():
-        message = f"The budget of {space.sweep.time} is spent. The same command would go on."
-        folder.attempt.end(fence, "stopped", message)
-        say(message)
+    search = SweepSearch(
+        points,
+        folder,
+        space.sweep,
+        train=cluster.train_function(),
+        on_trial_end=partial(_save_and_announce, folder),
+        is_asked_to_stop=is_asked_to_stop,
+        may_be_misspelt=not is_known(space.metric, known_names(space.base.model.family)),
+    )
+    try:
+        with _live_table(folder):
+            tuning.tune(search, cluster, concurrency=concurrency, scratch=folder.place.new_draft())
+    finally:
+        folder.save()
+    if search.error:
+        raise search.error
 
 
 @contextmanager
@@ -137,6 +183,8 @@ def _save_and_announce(folder: SweepFolder, trial: Trial) -> None:
     line = f"{trial.name} ({_describe_values(trial)}) {trial.status}"
     if trial.score is not None:
         line += f" at step {trial.steps:,}, {folder.metric} {trial.score:.4f}"
+        if trial.lost_fraction:
+            line += " (its tokenizer lost text)"
     if trial.reason:
         line += f": {trial.reason}"
     say(line)
@@ -150,13 +198,32 @@ def _show_summary(folder: SweepFolder) -> None:
         advice = f"The first reason: {reasons[0]}" if reasons else "Allow more time."
         raise RaylmError(f"No trial completed. {advice}")
 
-    print()
+    terminal.result_console.print()
     summary = {
-        "Best": f"{best.name}: {_describe_values(best)}",
+        "Best": _describe_best(folder, best),
         "Trials": folder.place / TRIALS_TABLE,
         "Train it": command("pretrain", folder.place / BEST_RECIPE),
     }
     facts(summary, terminal.result_console)
+    _warn_of_lost_text(folder, best)
+
+
+def _describe_best(folder: SweepFolder, best: Trial) -> str:
+    line = f"{best.name}: {_describe_values(best)}"
+    scores = final_scores(folder.points()[best.point])
+    if len(scores) > 1:
+        line += f" (mean {folder.metric} {statistics.mean(scores):.4f} over {len(scores)} seeds)"
+    if best.lost_fraction:
+        line += " (its tokenizer lost text)"
+    return line
+
+
+def _warn_of_lost_text(folder: SweepFolder, best: Trial) -> None:
+    if best.lost_fraction:
+        warn(describe_lost_text(best, folder.metric))
+    lossy = [trial for trial in folder.ranked() if trial.is_lossy]
+    if lossy and not best.is_lossy:
+        warn(f"{describe_lost_text(lossy[0], folder.metric)} Such trials rank behind the others.")
 
 
 def _trials_table(rows: list[dict[str, Any]]) -> Table:
@@ -166,6 +233,8 @@ def _trials_table(rows: list[dict[str, Any]]) -> Table:
         for column in ("parameters", "flops"):
             if row[column]:
                 row[column] = short(row[column])
+        if row.get(LOST_COLUMN):
+            row[LOST_COLUMN] = f"{100 * row[LOST_COLUMN]:.3g}%"
     header = list(rows[0]) if rows else []
     return table(header, [list(row.values()) for row in rows])
 

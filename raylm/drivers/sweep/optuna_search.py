@@ -11,7 +11,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
 
-from raylm.artifacts.sweep_folder import SweepFolder
+from raylm.artifacts.sweep_folder import SweepFolder, final_scores
 from raylm.settings.space import Dimension, Point, Space
 
 RANDOM_POINTS = 5  # Points are drawn at random until the sampler has this many results to learn from.
@@ -26,15 +26,16 @@ def suggest(space: Space, folder: SweepFolder, number: int) -> Point:
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=RANDOM_POINTS, seed=seed))
     distributions = {key: _distribution(dimension) for key, dimension in space.search.items()}
 
-    for point, trials in folder.points().items():
+    has_lossless_trial = any(trial.status == "completed" and not trial.is_lossy for trial in folder.trials)
+    for trials in folder.points().values():
         if any(trial.status == "unfinished" for trial in trials):
             continue
         params = {key: _to_param(space.search[key], value) for key, value in trials[0].values.items()}
-        scores = folder.scores(point)
-        if scores:
+        scores = final_scores(trials)
+        if scores and not (trials[0].is_lossy and has_lossless_trial):
             state = TrialState.COMPLETE
             loss = folder.sign * statistics.mean(scores)
-        else:  # The point failed or was stopped. Reporting it as pruned teaches the sampler to avoid such values.
+        else:  # It failed, was stopped or lost text. Reporting it as pruned teaches the sampler to avoid it.
             state = TrialState.PRUNED
             loss = None
         study.add_trial(create_trial(state=state, value=loss, params=params, distributions=distributions))

@@ -1,6 +1,7 @@
 """Turns a search space into trials, and the unfinished trials into jobs."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from raylm.artifacts.job import Job
@@ -44,13 +45,14 @@ def pending_points(
     A new point is chosen only when it is asked for, so that Optuna can learn from the results up to then. A point whose
     values do not go together is not yielded; its trials end as "invalid".
     """
-    point_count = max(space.size, len(folder.points()))
-    for number in range(point_count):
-        if number not in folder.points():
-            folder.trials += _new_trials(space, folder, number)
+    points = folder.points()
+    for number in range(max(space.size, len(points))):
+        if number not in points:
+            points[number] = _new_trials(space, folder, number)
+            folder.trials += points[number]
             folder.save()
 
-        trials = [trial for trial in folder.points()[number] if trial.status == "unfinished"]
+        trials = [trial for trial in points[number] if trial.status == "unfinished"]
         if not trials:
             continue
 
@@ -62,7 +64,18 @@ def pending_points(
                 trial.reason = str(error)
                 on_trial_end(trial)
             continue
+        for trial, job in zip(trials, jobs, strict=True):
+            trial.lost_fraction = job.dataset.lost_fraction("validation")
         yield PendingPoint(trials, jobs)
+
+
+def measure_lost_text(space: Space, folder: SweepFolder, datasets: Datasets) -> None:
+    """Fill in `lost_fraction` for the trials that were scored before it was recorded."""
+    for trial in folder.trials:
+        if trial.lost_fraction is None and trial.score is not None:
+            with suppress(UserError):  # Its values may no longer be valid.
+                dataset = datasets.get_or_prepare(JobBuilder.of(space.config(trial.values)))
+                trial.lost_fraction = dataset.lost_fraction("validation")
 
 
 def _new_trials(space: Space, folder: SweepFolder, number: int) -> list[Trial]:

@@ -4,14 +4,17 @@
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
-from raylm.artifacts.sweep_folder import Status, SweepFolder, Trial
+from raylm.artifacts.sweep_folder import NO_METRIC, Status, SweepFolder, Trial
 from raylm.cluster.asha import Asha
 from raylm.drivers.pretraining import Train
 from raylm.drivers.sweep.points import PendingPoint
-from raylm.drivers.sweep.trial import TRIAL_FIELDS, PointRunner, Result
+from raylm.drivers.sweep.trial import TRIAL_FIELDS, PointRunner, Result, write_error
+from raylm.errors import RaylmError, StorageError, UserError
 from raylm.settings.space import SweepSettings
+from raylm.terminal import warn
 
 
 class SweepSearch:
@@ -23,23 +26,35 @@ class SweepSearch:
         *,
         train: Train,
         on_trial_end: Callable[[Trial], None],
-        should_stop: Callable[[], bool],
+        is_asked_to_stop: Callable[[], bool],
+        may_be_misspelt: bool = False,
     ) -> None:
+        """With `may_be_misspelt`, a trial that lacks the metric ends the sweep, unless another has a score."""
         self.points = points
         self.folder = folder
         self.settings = settings
         self.train = train
         self.on_trial_end = on_trial_end
-        self.should_stop = should_stop
+        self.is_asked_to_stop = is_asked_to_stop
+        self.may_be_misspelt = may_be_misspelt
 
         self.trials_by_point_id: dict[str, list[Trial]] = {}
-        self.asha = Asha(grace=settings.grace, reduction=settings.reduction)
-        self._replay_earlier_evaluations()
+        self.error: RaylmError | None = None  # Why the sweep cannot go on. The driver raises it once Tune has ended.
+        self.warnings: set[str] = set()
+        # Lossy trials are compared only with each other, or their scores would stop the trials that lost nothing.
+        self.ashas = {is_lossy: Asha(grace=settings.grace, reduction=settings.reduction) for is_lossy in (False, True)}
+        for trial in folder.trials:
+            for fraction_done, score in trial.judged:
+                self._passes_asha(trial, fraction_done, score)
+
+    def should_stop(self) -> bool:
+        return self.error is not None or self.is_asked_to_stop()
 
     def next_point(self, point_id: str) -> Callable[[], PointRunner] | None:
-        if self.should_stop():
-            return None
-        point = next(self.points, None)
+        point = None
+        if not self.should_stop():
+            with self._stopping_on_error():
+                point = next(self.points, None)
         if point is None:
             return None
         self.trials_by_point_id[point_id] = point.trials
@@ -57,6 +72,12 @@ class SweepSearch:
 
     def on_result(self, point_id: str, result: Result) -> bool:
         """Record a result, and return whether its point should go on."""
+        if "storage_error" in result:
+            self.error = self.error or StorageError(result["storage_error"])
+        if "warning" in result and result["warning"] not in self.warnings:
+            self.warnings.add(result["warning"])
+            warn(f"{result['trial']}: {result['warning']}")
+
         unfinished = {trial.name: trial for trial in self._unfinished_trials(point_id)}
         if result.get("trial") not in unfinished:
             return True
@@ -66,9 +87,10 @@ class SweepSearch:
             if name in result:
                 setattr(trial, name, result[name])
         if "status" in result:
-            self.on_trial_end(trial)
+            self._on_end(trial)
 
-        if "fraction_done" in result:
+        # A trial that resumes reports its earlier evaluations again.
+        if result.get("fraction_done", 0) > max((fraction for fraction, _ in trial.judged), default=0):
             trial.judged.append((result["fraction_done"], result["score"]))
             if not self._passes_asha(trial, result["fraction_done"], result["score"]):
                 self._end_point(point_id, "stopped")
@@ -77,19 +99,30 @@ class SweepSearch:
 
     def on_crash(self, point_id: str) -> None:
         # A process that dies while the sweep is stopping is not the trial's fault, so the next start resumes it.
-        if not self.should_stop():
-            self._end_point(point_id, "failed", reason="Its process died, or ran out of memory.")
+        if self.should_stop():
+            return
+        reason = "Its process died, or ran out of memory."
+        for trial in self._unfinished_trials(point_id)[:1]:  # The point's other trials have not begun.
+            write_error(self.folder.run(trial), f"{reason} The sweep's ray.log may say more.\n")
+        self._end_point(point_id, "failed", reason)
 
-    def _replay_earlier_evaluations(self) -> None:
-        """Show ASHA the evaluations of the trials that ended in earlier starts, and forget those of the others."""
-        for trial in self.folder.trials:
-            if trial.status == "unfinished":
-                trial.judged = []
-            for fraction_done, score in trial.judged:
-                self._passes_asha(trial, fraction_done, score)
+    @contextmanager
+    def _stopping_on_error(self) -> Iterator[None]:
+        """An error must not reach Tune, which would kill the running trials and bury it in one of its own."""
+        try:
+            yield
+        except RaylmError as error:
+            self.error = self.error or error
+
+    def _on_end(self, trial: Trial) -> None:
+        with self._stopping_on_error():
+            self.on_trial_end(trial)
+            lacks_metric = trial.reason.startswith(NO_METRIC)
+            if lacks_metric and self.may_be_misspelt and all(other.score is None for other in self.folder.trials):
+                raise UserError(f"{trial.reason} Correct `metric`, and go on with run.dir={self.folder.place}.")
 
     def _passes_asha(self, trial: Trial, fraction_done: float, score: float) -> bool:
-        return self.asha.should_continue(trial.name, fraction_done, loss=self.folder.sign * score)
+        return self.ashas[trial.is_lossy].should_continue(trial.name, fraction_done, loss=self.folder.sign * score)
 
     def _unfinished_trials(self, point_id: str) -> list[Trial]:
         return [trial for trial in self.trials_by_point_id[point_id] if trial.status == "unfinished"]
@@ -98,4 +131,4 @@ class SweepSearch:
         for trial in self._unfinished_trials(point_id):
             trial.status = status
             trial.reason = reason
-            self.on_trial_end(trial)
+            self._on_end(trial)

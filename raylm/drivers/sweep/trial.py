@@ -7,22 +7,33 @@ and hang the sweep, so Tune never kills this one: it is asked to stop, and then 
 import queue
 import threading
 import traceback
+from contextlib import suppress
 from typing import Any
 
+from raylm.artifacts.attempt import describe_error
 from raylm.artifacts.job import Job
+from raylm.artifacts.run import Run
+from raylm.artifacts.sweep_folder import NO_METRIC
 from raylm.drivers.pretraining import Train, train_to_end
+from raylm.drivers.stopping import locked_until_stopped
 from raylm.errors import Diverged, RaylmError, Stopped, UserError
+from raylm.settings.section import suggestion
+from raylm.storage import outages
 from raylm.storage.lock import locked_in_turn
-from raylm.training.events import Event, Recorded, Started, Stepped, WorkersPlaced
+from raylm.storage.place import as_storage_error
+from raylm.training.events import Event, Notice, Recorded, Started, Stepped, WorkersPlaced
 
 # A result is a dictionary, because Tune carries nothing else. Besides TRIAL_FIELDS, it may have these keys:
 #   "trial"            the name of the trial that it is about
 #   "fraction_done"    marks an evaluation, after which the trial waits to learn whether it may go on
 #   "placement_group"  the id of the resources that the trial's Ray Train workers hold
+#   "warning"          a warning of the trial, for the driver to show
+#   "storage_error"    why the trial could not read or write; it stays unfinished, since that is no fault of its own
 #   "done"             marks the point's last result
 Result = dict[str, Any]
 TRIAL_FIELDS = ("status", "score", "steps", "parameters", "flops", "reason")  # Named as in `Trial`.
 
+ERROR_FILE = "error.txt"
 RESULT_TIMEOUT_SECONDS = 1.0  # Tune can stop a point only between results, so it must never wait long for one.
 _STOP_POLL_SECONDS = 0.05
 
@@ -40,6 +51,7 @@ class PointRunner:
         self.results: queue.Queue[Result] = queue.Queue()
         self.progress: Result = {}  # The latest figures of the trial that is training.
         self.total_steps = 1  # The length of that trial, once it has started.
+        self.has_started = False
         self.stop = threading.Event()
         self.may_go_on = threading.Event()
 
@@ -65,24 +77,28 @@ class PointRunner:
     def _run_trials(self) -> None:
         for job in self.jobs:
             self.progress = {"trial": job.run.place.name}
+            self.has_started = False
             try:
                 outcome = self._run_trial(job)
             except Stopped:
                 break
             except Diverged as error:
-                outcome = {"status": "diverged", "reason": _first_and_last_line(error)}
-            except RaylmError as error:
-                outcome = {"status": "failed", "reason": _first_and_last_line(error)}
+                outcome = {"status": "diverged", "reason": describe_error(error)}
             except Exception as error:
-                (job.run.place / "error.txt").write(traceback.format_exc().encode())
-                outcome = {"status": "failed", "reason": f"{type(error).__name__}: {error} (see its error.txt)"}
+                storage_error = as_storage_error(error)
+                if storage_error:
+                    self.results.put({"storage_error": str(storage_error)})
+                    break
+                write_error(job.run, traceback.format_exc())
+                hint = "" if isinstance(error, UserError) else f" (see its {ERROR_FILE})"
+                outcome = {"status": "failed", "reason": describe_error(error) + hint}
             self.results.put(self.progress | outcome)
         self.results.put({"done": True})
 
     def _run_trial(self, job: Job) -> Result:
         # If the sweep was killed and started again, this trial's earlier process may hold the lock for another moment.
         # That process may also have ended the trial without the sweep recording it; then there is a report already.
-        with locked_in_turn(job.run.place) as fence:
+        with locked_until_stopped(job.run.place, self.stop, locked_in_turn) as fence:
             if not job.run.report:
                 train_to_end(job, fence, self.train, lambda event: self._on_event(job, event), self.stop)
         return self._read_outcome(job)
@@ -93,15 +109,28 @@ class PointRunner:
                 self.total_steps = event.steps
                 flops = event.flops_per_token * event.tokens_per_step * event.steps
                 self.progress.update(parameters=event.parameters, flops=flops)
+                if not self.has_started:
+                    self.has_started = True
+                    # An earlier process may have logged evaluations that ASHA never got.
+                    for record in job.run.metrics:
+                        if record["step"] <= event.step:
+                            self._on_record(job, record)
             case WorkersPlaced(placement_group_id):
                 self.progress["placement_group"] = placement_group_id
             case Stepped(step):
                 self.progress["steps"] = step
-            case Recorded(record) if "val/loss" in record and self.metric in record:
-                step = record["step"]
-                self.progress.update(steps=step, score=record[self.metric])
-                if job is self.stoppable_job and 0 < step < self.total_steps:
-                    self._wait_for_decision(fraction_done=step / self.total_steps)
+            case Recorded(record):
+                self._on_record(job, record)
+            case Notice(text, is_warning=True):
+                self.results.put(self.progress | {"warning": text})
+
+    def _on_record(self, job: Job, record: dict[str, Any]) -> None:
+        if "val/loss" not in record or record.get(self.metric) is None:
+            return
+        step = record["step"]
+        self.progress.update(steps=step, score=record[self.metric])
+        if job is self.stoppable_job and 0 < step < self.total_steps:
+            self._wait_for_decision(fraction_done=step / self.total_steps)
 
     def _wait_for_decision(self, fraction_done: float) -> None:
         """Report an evaluation, and block until the trial may go on or must stop."""
@@ -122,7 +151,7 @@ class PointRunner:
         for name, value in (report["val"] or {}).items():
             metrics[f"val/{name}"] = value
         if self.metric not in metrics:
-            raise UserError(f"There is no metric {self.metric}. Choose from {', '.join(metrics)}.")
+            raise UserError(f"{NO_METRIC} {self.metric}. {suggestion(self.metric, metrics)}")
 
         return {
             "status": "completed",
@@ -133,9 +162,7 @@ class PointRunner:
         }
 
 
-def _first_and_last_line(error: Exception) -> str:
-    """Shorten a message that may hold a worker's whole traceback."""
-    lines = str(error).strip().splitlines()
-    if lines[0] == lines[-1]:
-        return lines[0]
-    return f"{lines[0]} {lines[-1]}"
+def write_error(run: Run, text: str) -> None:
+    """Write a failed trial's error.txt. A failure to do so must not hide the error."""
+    with outages.without_waiting(), suppress(RaylmError):
+        (run.place / ERROR_FILE).write(text.encode(errors="backslashreplace"))

@@ -1,0 +1,108 @@
+"""What a run folder says about its run, and that it keeps what the user has put into it."""
+
+import fcntl
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+import raylm
+from raylm.artifacts.attempt import KILLED, NOT_RECORDED
+from raylm.artifacts.run import Run
+from raylm.drivers.pretraining import train_to_end
+from raylm.errors import Diverged, Stopped
+from raylm.storage import Place
+from raylm.storage.lock import is_locked, locked
+from tests.support import ROOT
+
+
+@pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.slow)])
+def run_dir(request, tmp_path):
+    if request.param == "local":
+        return str(tmp_path / "run")
+    return request.getfixturevalue("s3")(tmp_path.name)
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "reason"),
+    [
+        (Stopped("Asked."), "stopped", "Asked."),
+        (KeyError("width"), "crashed", "KeyError: 'width'"),
+        (Diverged("At step 3."), "diverged", "At step 3."),
+    ],
+)
+def test_a_run_knows_its_length_and_data_from_the_start_and_how_it_ended(workshop, run_dir, error, status, reason):
+    job = workshop.job(changes={"train.steps": None, "train.tokens": 7 * 24 * 5, "run.dir": run_dir})
+
+    def train(job, listener, stop):
+        state = job.run.state()
+        assert (state.status, state.steps, state.datasets) == ("running", 5, [job.dataset.path])
+        raise error
+
+    with pytest.raises(type(error)), locked(job.run.place) as fence:
+        train_to_end(job, fence, train, print, threading.Event())
+    assert (job.run.state().status, job.run.state().reason) == (status, reason)
+    assert bool(job.run.report) == (status == "diverged")
+    assert job.run.record()["reading"] == 2
+
+    job.run.open(job)  # This attempt records no end, like one that is killed.
+    assert (job.run.state().status, job.run.state().reason) == ("crashed", KILLED)
+
+
+def test_looking_at_a_run_of_the_first_release_writes_nothing():
+    shutil.copytree(ROOT / "tests/stored/v1/gpt", "run")
+    names = os.listdir("run")
+    state = Run(Place.of("run")).state()
+    assert (state.status, state.reason, state.steps) == ("stopped", NOT_RECORDED, None)
+    assert os.listdir("run") == names
+
+
+def test_those_who_ask_at_the_same_time_do_not_take_each_other_for_a_run():
+    with locked(Place.of("run")):
+        assert is_locked(Place.of("run"))
+    with open("run/.lock") as other_asker:
+        fcntl.flock(other_asker, fcntl.LOCK_SH)
+        assert not is_locked(Place.of("run"))
+
+
+def test_a_run_removes_its_own_drafts_and_no_file_of_the_user(workshop):
+    theirs = [".draft-chapter1.md", ".draft-" + "a" * 31, ".git/config"]
+    for name in theirs:
+        (Place.of("run") / name).write(b"mine")
+    own_draft = Place.of("run").new_draft()
+    own_draft.write(b"half")
+    run = workshop.train(changes={"run.dir": "run"}, stop_at=5)
+    assert not own_draft.exists()
+
+    theirs += ["best/README.md", "best/plots/loss.svg"]
+    for name in theirs[-2:]:
+        (run.place / name).write(b"mine")
+    Path("run/config.yaml").write_text("mine")
+    workshop.train(run=run)
+
+    assert raylm.load(run).provenance["step"] == 12
+    assert {(run.place / name).read() for name in theirs} == {b"mine"}
+    assert [copy.read_text() for copy in Path("run").glob("config.edited-*.yaml")] == ["mine"]
+
+
+def test_removing_a_link_leaves_its_target():
+    Place.of("kept/file").write(b"mine")
+    Path("link").symlink_to("kept")
+    Place.of("link").remove()
+    assert os.listdir() == ["kept"]
+    assert Path("kept/file").read_text() == "mine"
+
+
+def test_a_notebook_shows_a_run_as_a_table_with_text_as_text(workshop):
+    finished = workshop.trained()
+    assert "12 of 12" in finished._repr_html_()
+    assert f"{finished.report['val']['loss']:.4f}" in finished._repr_html_()
+
+    unfinished = workshop.train(changes={"run.dir": "<b>run"}, stop_at=5)
+    page = unfinished._repr_html_()
+    assert "5 of 12" in page
+    assert "&lt;b&gt;run" in page
+    assert "<b>" not in page
+    assert "no run" in Run(Place.of("absent"))._repr_html_()
