@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from raylm.settings import config, families, sampling, space
+from raylm.settings import config, families, parsing, sampling, section, space
 from raylm.settings.section import Section
 
 INTRODUCTION = """# Settings
@@ -27,12 +27,49 @@ raylm plan mine.yaml optim.lr=2e-3 train.tokens=1e7 "optim.betas=[0.9, 0.99]"
 An unknown key is an error that suggests the nearest one. `null` unsets a key. An override of `train.steps`,
 `train.tokens` or `train.epochs` replaces the recipe's length. Relative paths start at the current folder.
 
+`--key=value` and `--key value` mean the same as `key=value`. A number may be written as `1e9`, or with `k`, `M`, `B` or
+`T`, as in `train.tokens=2.5B`. In a file, `0100` is 100, a key is always text, and `yes` is not a number. A section
+that occurs twice is merged. If a key is given twice, the later value counts,
+with a warning.
+
 | Variable | Meaning |
 |---|---|
 | `RAYLM_STORAGE` | The path or URI that holds `runs/` and `cache/`. The default is the current folder, \
 or `~/raylm` in a Ray job with an uploaded working directory. |
 | `RAYLM_DEVICE`, `RAYLM_WORKERS` | The defaults of `cluster.device` and `cluster.workers`. |
 | `RAYLM_NODE_CACHE` | Where a node keeps its copy of remote shards. The default is in the temporary folder. |
+| `RAYLM_TRUST` | Whether to run the code in another person's model folder: `ask` (the default), `never` or `always`; \
+see [results](results.md#models-from-other-people). |
+"""
+LIMITS = f"""
+## Limits
+
+These lie far above real use. A value past one is refused at once, since it would fill the memory or overflow.
+
+| What is limited | At most |
+|---|---|
+| A recipe or a space: its bytes, its values with aliases spelled out, and its levels of nesting | \
+{parsing.MAX_BYTES:,}; {parsing.MAX_VALUES:,}; {parsing.MAX_DEPTH} |
+| `data.vocab_size` | {config.MAX_VOCAB_SIZE:,} |
+| `data.seq_len` | {config.MAX_SEQ_LEN:,} |
+| The sources of `data.mixture` | {config.MAX_SOURCES:,} |
+| `train.batch_size` | {config.MAX_BATCH_SIZE:,} |
+| `train.steps`; `train.epochs` | {config.MAX_STEPS:,}; {config.MAX_EPOCHS:,} |
+| `optim.embedding_lr_scale`, `optim.muon_lr_scale` | {config.MAX_LR_SCALE:,} |
+| `cluster.workers`; `cluster.threads` | {config.MAX_WORKERS:,}; {config.MAX_THREADS:,} |
+| A time | {config.MAX_HOURS:,} hours |
+| A model's widths, head sizes and ranks, and `model.neurons` | {families.MAX_WIDTH:,} |
+| `model.layers`, `model.substeps` | {families.MAX_LAYERS:,} |
+| A model's heads and experts, `model.columns`, `model.partners` | {families.MAX_PARTS:,} |
+| A model's context, `model.window`, `model.vocab_multiple`, `model.embedding_rows` | {families.MAX_LENGTH:,} |
+| `model.bigram_rows` | {families.MAX_ROWS:,} |
+| `model.layers` × `model.experts` | {families.MAX_EXPERTS_IN_ALL:,} |
+| A model's parameters, as estimated from its settings | {families.MAX_PARAMETERS:,} |
+| A sweep's grid points; its trials; its seeds | {space.MAX_GRID_POINTS:,}; {space.MAX_TRIALS:,}; {space.MAX_SEEDS:,} |
+| The listed values of a searched key; ASHA's rungs | {space.MAX_LISTED_VALUES:,}; {space.MAX_RUNGS:,} |
+| `--max-tokens`, `--top-k`; `--gap`, `--block`, `--passes` | {sampling.MAX_TOKENS:,}; {sampling.MAX_MASKS:,} |
+| `--repetition-penalty`, and its inverse | {sampling.MAX_PENALTY:,.0f} |
+| Any other count; any other number | {section.MAX_COUNT:g}; {section.MAX_NUMBER:g} |
 """
 SECTIONS: dict[str, type[Section]] = {
     "`data`": config.DataSettings,
@@ -87,7 +124,7 @@ def table(section: type[Section]) -> str:
 
 def page() -> str:
     sections = [f"\n## {title}\n\n{table(section)}\n" for title, section in SECTIONS.items()]
-    return INTRODUCTION + "".join(sections)
+    return INTRODUCTION + "".join(sections) + LIMITS
 
 
 if __name__ == "__main__":

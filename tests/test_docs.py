@@ -12,6 +12,7 @@ import yaml
 
 import raylm
 from raylm import cli as command_line
+from raylm.cli import commands, flags
 from raylm.errors import UserError
 from raylm.results.finding import find_model
 from raylm.results.scoring import Scoring
@@ -60,10 +61,12 @@ def parse_arguments(command, words):
 
 def check_raylm_command(words, workshop):
     """Check a command's flags and settings by that command's own rules, without running it."""
+    command = typer.main.get_command(command_line.app)
+    words = [word for word in flags.normalize(words, command) if word not in flags.QUIET_FLAGS]
     name = words[0]
-    arguments = parse_arguments(typer.main.get_command(command_line.app), words)
+    arguments = parse_arguments(command, words)
     if name in ("pretrain", "prepare", "plan"):
-        recipe.load(*command_line._recipe_first(list(arguments["settings"])))
+        recipe.load(*commands.recipe_first(list(arguments["settings"])))
     elif name == "sweep":
         space.load(arguments["space"], *arguments["settings"])
     elif name == "evaluate":

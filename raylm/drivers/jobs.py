@@ -119,7 +119,7 @@ class JobBuilder:
 
         With `name`, as for `job`, a run that exists gets the data that it began with.
         """
-        earlier = earlier_runs.identities_of_runs(self.config, name, self.identity()) if name else set()
+        earlier = earlier_runs.data_identities(self.config, name, self.identity()) if name else set()
         if self.origin and self.config.train.resume_from:
             earlier |= as_begun.identities_of_model(self.origin.provenance)
         dataset = as_begun.prepare_as_begun(self.config.data, mapper, self.tokenizer, earlier)

@@ -59,7 +59,18 @@ DEFAULT_SHUFFLE_SHARDS = 8
 DEFAULT_BPE_VOCAB_SIZE = 8192
 MIN_BPE_VOCAB_SIZE = 257  # One id for each byte, and the end id.
 MIN_VOCAB_SIZE = 2  # One token id, and the end id.
-MAX_VOCAB_SIZE = 2**24  # Far above any real vocabulary, so a larger value is a mistake.
+
+# These are far above real use, so a larger value is a mistake. Without them, it would fill the memory or overflow.
+MAX_VOCAB_SIZE = 2**24
+MAX_SEQ_LEN = 100_000_000
+MAX_BATCH_SIZE = 1_000_000
+MAX_STEPS = 10**12
+MAX_EPOCHS = 10**9
+MAX_SOURCES = 10_000
+MAX_WORKERS = 100_000
+MAX_THREADS = 1024
+MAX_LR_SCALE = 10**6
+MAX_HOURS = 100_000
 
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -75,7 +86,8 @@ def seconds_in(text: str) -> float:
 
 def _check_time(text: str) -> str:
     """Keep a duration as text, so that a saved recipe shows it as the user wrote it."""
-    seconds_in(text)
+    if seconds_in(text) > MAX_HOURS * _SECONDS_PER_UNIT["h"]:
+        raise ValueError(f"should be at most {MAX_HOURS}h")
     return text
 
 
@@ -95,6 +107,9 @@ def _single_character(text: str) -> str:
     return character
 
 
+BatchSize = Annotated[Count, Field(le=MAX_BATCH_SIZE)]
+Workers = Annotated[Count, Field(le=MAX_WORKERS)]
+LearningRateScale = Annotated[Positive, Field(le=MAX_LR_SCALE)]
 Time = Annotated[str, AfterValidator(_check_time)]
 Encoding = Annotated[str, AfterValidator(_canonical_encoding)]
 FileFormat = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "npy", "uint16", "uint32"]
@@ -144,7 +159,7 @@ class DataSettings(Section):
     """The files of the validation split. Without them, `validation_fraction` of `path` is held out."""
     test_path: Paths | None = None
     """The files of the test split, which is scored once, with the best weights."""
-    mixture: Annotated[dict[Name, Source], Bracketed] = Field(default_factory=dict)
+    mixture: Annotated[dict[Name, Source], Field(max_length=MAX_SOURCES), Bracketed] = Field(default_factory=dict)
     """Several named sources with weights, to train on instead of `path`."""
     validation_fraction: Fraction = 0.05
     """The fraction of `path` that is held out for validation. 0 holds out nothing."""
@@ -181,11 +196,11 @@ class DataSettings(Section):
     tokenizer: Name = "bpe"
     """The tokenizer: `bpe` (trained on the corpus), `char`, `byte`, a `tokenizer.json` file or a hub name. Use `none`
     for a corpus of token ids."""
-    vocab_size: Count | None = None
+    vocab_size: Annotated[Count, Field(le=MAX_VOCAB_SIZE)] | None = None
     """The number of token ids, including the end id. `bpe` takes 8192 if this is unset, and `none` requires it."""
     tokenizer_sample: Count = 32_000_000
     """`bpe` is trained on at most this many characters, drawn from across the training split."""
-    seq_len: Count = 256
+    seq_len: Annotated[Count, Field(le=MAX_SEQ_LEN)] = 256
     """The number of positions in a training sequence."""
     stride: Count | None = None
     """The number of tokens from the start of one training window to the start of the next. The default is `seq_len`."""
@@ -203,7 +218,7 @@ class DataSettings(Section):
             raise ValueError("data.mixture replaces data.path and its splits. Give the paths in only one of them.")
         if self.validation_fraction + self.test_fraction >= 1:
             raise ValueError("data.validation_fraction and data.test_fraction leave nothing to train on. Lower them.")
-        has_valid_vocab_size = self.vocab_size is not None and MIN_VOCAB_SIZE <= self.vocab_size <= MAX_VOCAB_SIZE
+        has_valid_vocab_size = self.vocab_size is not None and self.vocab_size >= MIN_VOCAB_SIZE
         if self.tokenizer == "none" and not has_valid_vocab_size:
             raise ValueError("data.tokenizer=none needs data.vocab_size: the number of ids, plus one for the end id.")
         if self.tokenizer == "bpe" and self.bpe_size < MIN_BPE_VOCAB_SIZE:
@@ -233,13 +248,13 @@ class DataSettings(Section):
 class TrainSettings(Section):
     """A run's length and batch size, where it starts from, and how often it logs, evaluates and saves."""
 
-    steps: Count | None = None
+    steps: Annotated[Count, Field(le=MAX_STEPS)] | None = None
     """The run's length in steps. Give at most one of `steps`, `tokens` and `epochs`. The default is one epoch."""
     tokens: Count | None = None
     """The run's length in tokens, rounded up to whole steps."""
-    epochs: Positive | None = None
+    epochs: Annotated[Positive, Field(le=MAX_EPOCHS)] | None = None
     """The run's length in passes over the training sequences, rounded up to whole steps."""
-    batch_size: Count = 32
+    batch_size: BatchSize = 32
     """The global batch size: the number of sequences in a step, over all workers."""
     micro_batch_size: Count | None = None
     """The number of sequences in one forward and backward pass. Lower it to save memory; gradients are accumulated.
@@ -320,9 +335,9 @@ class OptimSettings(Section):
     `8bit`."""
     lr: Positive = 1e-3
     """The peak learning rate. Each parameter group trains at a multiple of it, which `raylm plan` prints."""
-    embedding_lr_scale: Positive = 1.0
+    embedding_lr_scale: LearningRateScale = 1.0
     """The learning-rate multiplier for embeddings that are not tied to the output matrix."""
-    muon_lr_scale: Positive = 5.0
+    muon_lr_scale: LearningRateScale = 5.0
     """The learning-rate multiplier for the matrices that Muon trains."""
     weight_decay: NonNegative = 0.1
     """The weight decay, which is decoupled except in `sgd`. Each family's page says which parameters it applies to."""
@@ -351,7 +366,9 @@ def _default_from_environment(variable: str) -> Any:
     return Field(default_factory=lambda: os.environ.get(variable) or "auto", validate_default=True)
 
 
-WorkerCount = Annotated[Literal["auto"] | Natural | tuple[Count, Count], Bracketed]
+WorkerCount = Annotated[
+    Literal["auto"] | Annotated[Natural, Field(le=MAX_WORKERS)] | tuple[Workers, Workers], Bracketed
+]
 
 
 class ClusterSettings(Section):
@@ -362,9 +379,9 @@ class ClusterSettings(Section):
     worker for each GPU, or one worker if there is no GPU."""
     device: Literal["auto", "cpu", "cuda"] = _default_from_environment("RAYLM_DEVICE")
     """The device to train on. `auto` is `cuda` if the cluster has GPUs or can start nodes that have them."""
-    gpus_per_worker: Annotated[float, Field(gt=0, le=1)] = 1.0
+    gpus_per_worker: Annotated[Positive, Field(le=1)] = 1.0
     """The fraction of a GPU that each worker reserves. Below 1, several one-worker trials of a sweep share a GPU."""
-    threads: Count | None = None
+    threads: Annotated[Count, Field(le=MAX_THREADS)] | None = None
     """The number of CPU threads for each worker. By default the cores are divided among the workers."""
     address: Name | None = None
     """The address of a Ray cluster to join. By default a Ray job uses its own cluster, and any other command starts a

@@ -5,7 +5,6 @@ dicts with dotted keys, such as {"train.steps": 100}.
 """
 
 import glob
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -16,6 +15,7 @@ from typing import Any
 import yaml
 
 from raylm.errors import UserError
+from raylm.settings import parsing
 from raylm.settings.config import BUILT_IN_CORPUS, LENGTHS, Config
 from raylm.settings.families import DEFAULT_FAMILY, FAMILIES
 from raylm.settings.section import flatten, nest, suggestion
@@ -35,9 +35,9 @@ _EXCLUSIVE_KEYS = [
 ]
 
 
-def load(recipe: Recipe = DEFAULT, *overrides: Override) -> Config:
+def load(recipe: Recipe = DEFAULT, *overrides: Override, as_first_release: bool = False) -> Config:
     """Apply the overrides to the recipe, validate the result, and make its paths absolute."""
-    values = merged(recipe, parse(overrides))
+    values = merged(recipe, parse(overrides), as_first_release)
     config = Config.checked(nest(values))
     return with_absolute_paths(config)
 
@@ -68,16 +68,16 @@ def describe(file: Path) -> str:
     return first_line.removeprefix("# ")
 
 
-def read_mapping(name: str, built_in: Mapping[str, Path], kind: str) -> dict[str, Any]:
+def read_mapping(name: str, built_in: Mapping[str, Path], kind: str, as_first_release: bool = False) -> dict[str, Any]:
     """Read a built-in file by name, or the user's YAML or JSON file. `kind` is what error messages call it."""
     place = Place.of(built_in.get(name, name))
     if not place.exists() or place.is_folder():
         raise UserError(f"{name} is neither a built-in {kind} nor a file. {suggestion(name, built_in)}")
     is_json = place.name.lower().endswith(".json")
     try:
-        content = place.read()
-        values = json.loads(content) if is_json else yaml.safe_load(content)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        content = place.read_range(0, parsing.MAX_BYTES + 1)
+        values = parsing.parse_file(content, is_json, as_first_release)
+    except (yaml.YAMLError, ValueError) as error:
         reason = " ".join(str(error).split())  # YAML's errors span several lines.
         raise UserError(f"The {kind} {place} cannot be read: {reason}. Correct the file.") from None
     if not isinstance(values, dict):
@@ -85,12 +85,13 @@ def read_mapping(name: str, built_in: Mapping[str, Path], kind: str) -> dict[str
     return values
 
 
-def parse(overrides: Iterable[Override]) -> dict[str, Any]:
+def parse(overrides: Iterable[Override], quietly: bool = False) -> dict[str, Any]:
     """Collect the overrides into one flat dict.
 
     A value from the command line stays text until its key's type is known, so `wandb.name=007` does not become 7.
     """
     parsed: dict[str, Any] = {}
+    typed = []  # A program may override on purpose, but a person who types a key twice has overlooked one.
     for override in overrides:
         if isinstance(override, str):
             key, equals_sign, text = override.partition("=")
@@ -99,10 +100,22 @@ def parse(overrides: Iterable[Override]) -> dict[str, Any]:
                     f"{override!r} is not a setting. Write key=value, as in train.steps=100, after the recipe."
                 )
             parsed[key] = None if text == "null" else text
+            typed.append((key, text))
         else:
+            _check_size(override)
             for key, value in flatten(override).items():
                 parsed[key] = _to_yaml_types(value)
+    if not quietly:
+        parsing.merge_pairs(typed)  # It warns of those.
+    _check_size(nest(parsed))
     return parsed
+
+
+def _check_size(values: Mapping[str, Any]) -> None:
+    try:
+        parsing.check_size(values)
+    except parsing.TooLarge as error:
+        raise UserError(f"The set of settings cannot be read: {error}.") from None
 
 
 def _to_yaml_types(value: Any) -> Any:
@@ -114,7 +127,7 @@ def _to_yaml_types(value: Any) -> Any:
     return value
 
 
-def merged(recipe: Recipe, changes: Mapping[str, Any]) -> dict[str, Any]:
+def merged(recipe: Recipe, changes: Mapping[str, Any], as_first_release: bool = False) -> dict[str, Any]:
     """Return the recipe's settings with the changes applied, as a flat dict that is not yet validated."""
     if isinstance(recipe, Config):
         is_built_in = False
@@ -124,7 +137,10 @@ def merged(recipe: Recipe, changes: Mapping[str, Any]) -> dict[str, Any]:
         built_in = packaged("recipes")
         recipe = os.fspath(recipe)
         is_built_in = recipe in built_in
-        values = flatten(read_mapping(recipe, built_in, "recipe"))
+        sections = read_mapping(recipe, built_in, "recipe", as_first_release).items()
+        # A file may give one key both in its section and with dots.
+        values = parsing.merge_pairs(pair for key, value in sections for pair in flatten({key: value}).items())
+        _check_size(nest(values))
 
     for key in keys_replaced_by(changes):
         values = _without(values, key)

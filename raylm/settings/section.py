@@ -1,8 +1,10 @@
 """The base class and value types of all settings, and error messages that name the key and the remedy."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from decimal import Decimal
 from typing import Annotated, Any, Self
 
 import yaml
@@ -10,13 +12,30 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import ErrorDetails
 
 from raylm.errors import UserError
+from raylm.settings.parsing import TextLoader
+
+# Far above any real value, and within the ranges of int64 and float32. Some settings have lower limits.
+MAX_COUNT = 10**18
+MAX_NUMBER = 1e30
+MAX_SHOWN_CHARACTERS = 200  # Of a wrong value, in a message.
+_MIXTURE_PREFIX = "data.mixture."
+
+# A lower-case m is left out, since it means minutes in a time.
+_FACTORS = {"k": 10**3, "K": 10**3, "M": 10**6, "b": 10**9, "B": 10**9, "G": 10**9, "T": 10**12}
+_SHORT_NUMBER = re.compile(rf"(\d{{1,20}}(?:\.\d{{1,20}})?) ?([{''.join(_FACTORS)}])")
 
 
-def _parse_whole_number(value: Any) -> Any:
-    """Accept `1e9` as a whole number. Refuse booleans, or YAML's `yes` would count as 1."""
+def parse_number(value: Any) -> Any:
+    """Accept `1e9`, `10k` and `2.5B`. Refuse booleans, or YAML's `yes` would count as 1."""
     if isinstance(value, bool):
-        raise ValueError("should be a whole number")
-    if isinstance(value, str) and "e" in value.lower():
+        raise ValueError("should be a number")
+    if not isinstance(value, str):
+        return value
+    short = _SHORT_NUMBER.fullmatch(value.strip())
+    if short:
+        number = Decimal(short[1]) * _FACTORS[short[2]]  # In floats, 4.35 × 100 is not 435.
+        return int(number) if number == int(number) else float(number)
+    if "e" in value.lower():
         with suppress(ValueError):
             return float(value)
     return value
@@ -26,17 +45,18 @@ def parse_brackets(value: Any) -> Any:
     """Parse `[a, b]` and `{a: b}` from the command line. The items stay text, for their own types to convert."""
     if isinstance(value, str) and value.startswith(("[", "{")):
         with suppress(yaml.YAMLError):
-            return yaml.load(value, yaml.BaseLoader)
+            return yaml.load(value, TextLoader)
     return value
 
 
 Bracketed = BeforeValidator(parse_brackets)  # Add this to a field that takes a list or a mapping.
-Count = Annotated[int, Field(gt=0), BeforeValidator(_parse_whole_number)]
-Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_parse_whole_number)]  # It fits an int64.
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]  # A fraction that may be 1.
-Fraction = Annotated[float, Field(ge=0, lt=1)]  # A fraction that must stay below 1.
+_Typed = BeforeValidator(parse_number)
+Count = Annotated[int, Field(gt=0, le=MAX_COUNT), _Typed]
+Natural = Annotated[int, Field(ge=0, lt=2**63), _Typed]  # It fits an int64.
+Positive = Annotated[float, Field(gt=0, le=MAX_NUMBER), _Typed]
+NonNegative = Annotated[float, Field(ge=0, le=MAX_NUMBER), _Typed]
+Share = Annotated[float, Field(ge=0, le=1), _Typed]  # A fraction that may be 1.
+Fraction = Annotated[float, Field(ge=0, lt=1), _Typed]  # A fraction that must stay below 1.
 Name = Annotated[str, Field(min_length=1)]
 # An option that is off by default. False is stored as None, so that a run from before the option has the same settings.
 Switch = Annotated[bool | None, AfterValidator(lambda is_on: is_on or None)]
@@ -104,7 +124,11 @@ def _explain(error: ValidationError, values: Mapping[str, Any], prefix: str) -> 
     # A key with a union type has one error for each member of the union.
     requirements = [_requirement(problem) for problem in problems if _dotted_key(problem, values, prefix) == key]
     distinct_requirements = dict.fromkeys(requirements)
-    return f"{key}={first['input']} is not valid: it {', or '.join(distinct_requirements)}."
+    value = first["input"]
+    message = f"{key}={str(value)[:MAX_SHOWN_CHARACTERS]} is not valid: it {', or '.join(distinct_requirements)}."
+    if isinstance(value, bool):
+        message += " YAML reads yes, no, on and off as true or false, unless they are in quotes."
+    return message
 
 
 def _explain_unknown_key(error: UnknownKey, section_key: str) -> str:
@@ -131,6 +155,13 @@ def _dotted_key(problem: ErrorDetails, values: Mapping[str, Any], prefix: str) -
 def _requirement(problem: ErrorDetails) -> str:
     """Shorten "Input should be a valid integer, unable to parse..." to "should be a valid integer"."""
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    limit = problem.get("ctx", {}).get("le", 0)
+    if limit >= 1000:
+        return f"should be at most {limit:,.0f}" if limit < 1e13 else f"should be at most {limit:g}"
+    if problem["type"] == "int_parsing_size":
+        return "is too large"
+    if problem["type"] == "int_parsing":
+        return "should be a valid integer, such as 500, 10k, 2.5M or 1e9"
     return message.split(", unable to")[0]
 
 
@@ -149,7 +180,7 @@ def nest(flat: Mapping[str, Any], *, separator: str = ".") -> dict[str, Any]:
     """Turn {"a.b": 1} into {"a": {"b": 1}}. Where two keys conflict, the later one wins."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
-        *parents, leaf = key.split(separator)
+        *parents, leaf = _split_key(key, separator)
         node = tree
         for name in parents:
             if not isinstance(node.get(name), dict):
@@ -158,3 +189,10 @@ def nest(flat: Mapping[str, Any], *, separator: str = ".") -> dict[str, Any]:
         # A mapping is copied, because a later key may write into it.
         node[leaf] = dict(value) if isinstance(value, Mapping) else value
     return tree
+
+
+def _split_key(key: str, separator: str) -> list[str]:
+    if separator == "." and key.startswith(_MIXTURE_PREFIX):
+        # A source's name may hold dots, as in data.mixture.wiki.en.weight.
+        return ["data", "mixture", *key.removeprefix(_MIXTURE_PREFIX).rsplit(".", maxsplit=1)]
+    return key.split(separator)
