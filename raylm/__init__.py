@@ -8,7 +8,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raylm.api import check, evaluate, export, load, plan, prepare, pretrain, report, stop, sweep
+    from raylm.api import (
+        batch,
+        cache,
+        check,
+        evaluate,
+        export,
+        load,
+        plan,
+        prepare,
+        pretrain,
+        report,
+        status,
+        stop,
+        sweep,
+    )
     from raylm.artifacts.run import Run
     from raylm.data.dataset import Dataset
     from raylm.drivers.check.findings import Check
@@ -23,7 +37,10 @@ if TYPE_CHECKING:
 
 # Each public name is imported from its module on first use, so that `import raylm` does not wait for torch.
 _NAMES_BY_MODULE = {
-    "raylm.api": ["check", "evaluate", "export", "load", "plan", "prepare", "pretrain", "report", "stop", "sweep"],
+    "raylm.api": [
+        "batch", "cache", "check", "evaluate", "export", "load", "plan", "prepare", "pretrain", "report", "status",
+        "stop", "sweep",
+    ],
     "raylm.settings.config": ["Config"],
     "raylm.data.dataset": ["Dataset"],
     "raylm.errors": ["Diverged", "RaylmError", "Stopped", "StorageError", "UserError"],
@@ -35,11 +52,12 @@ _NAMES_BY_MODULE = {
     "raylm.artifacts.run": ["Run"],
     "raylm.terminal": ["quiet"],
     "raylm.vocabulary": ["Vocabulary"],
-}
+}  # fmt: skip
 __all__ = [
     "Batch", "Cache", "Check", "Config", "Dataset", "Diverged", "Family", "Group", "Model", "Outcome", "Plan",
     "RaylmError", "Run", "Sampling", "Stopped", "StorageError", "UserError", "Vocabulary",
-    "check", "evaluate", "export", "load", "plan", "prepare", "pretrain", "quiet", "report", "stop", "sweep",
+    "batch", "cache", "check", "evaluate", "export", "load", "plan", "prepare", "pretrain", "quiet", "report", "status",
+    "stop", "sweep",
 ]  # fmt: skip
 
 

@@ -10,7 +10,8 @@ implementation afterwards, so that such a mistake is reported without waiting fo
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,16 +19,19 @@ from raylm.errors import UserError
 from raylm.settings import gpus
 from raylm.settings import recipe as recipes
 from raylm.settings.recipe import DEFAULT, Override, Recipe
-from raylm.storage import Place
+from raylm.storage import Place, storage_root
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from raylm.artifacts.run import Run
     from raylm.data.dataset import Dataset
+    from raylm.data.loader import TrainedSequence
     from raylm.drivers.check.findings import Check
     from raylm.drivers.planning import Plan
+    from raylm.results.cache import CacheTable
     from raylm.results.model import Model
+    from raylm.results.status_table import StatusTable
 
 Path = str | os.PathLike[str]
 
@@ -46,6 +50,40 @@ def prepare(recipe: Recipe = DEFAULT, *overrides: Override) -> Dataset:
 
     with Cluster(config.cluster) as cluster:
         return JobBuilder.of(config).prepare(cluster.map)
+
+
+def batch(recipe: Recipe | Run = DEFAULT, *overrides: Override, step: int) -> list[TrainedSequence]:
+    """Return the sequences that a step of a run trains on, each with its `source`, `epoch`, `ids` and `text`.
+
+    Args:
+        recipe: As in `pretrain`, or a run or its folder.
+        overrides: As in `pretrain`.
+        step: The step's number as in the metrics log, which counts from 1.
+    """
+    return prepare_step(recipe, *overrides, step=step)[1]
+
+
+def prepare_step(recipe: Recipe | Run, *overrides: Override, step: int) -> tuple[Dataset, list[TrainedSequence]]:
+    """Do the work of `prepare` and of `batch` at once."""
+    from raylm.artifacts.run import RECORD, Run
+
+    run = recipe if isinstance(recipe, Run) else None
+    if isinstance(recipe, str | os.PathLike) and (Place.of(recipe) / RECORD).exists():
+        run = Run(Place.of(recipe))
+    if run:
+        recipe = str(run.config_file)
+        overrides = (*overrides, {"run.dir": run.path})
+    config = recipes.load(recipe, *overrides)
+    from raylm.cluster.session import Cluster
+    from raylm.data.loader import sequences_of_step
+    from raylm.drivers.jobs import JobBuilder
+
+    builder = JobBuilder.of(config)
+    with Cluster(config.cluster) as cluster:
+        job = builder.job(recipes.name_of(recipe), builder.prepare(cluster.map))
+    if job.run.record():
+        job.run.check(job.identity)  # With other data or settings, these would not be the sequences that it saw.
+    return job.dataset, sequences_of_step(job.dataset, job.config, job.shuffle_shards, step)
 
 
 def pretrain(recipe: Recipe = DEFAULT, *overrides: Override) -> Run:
@@ -129,6 +167,23 @@ def sweep(space: Path | Mapping[str, Any], *overrides: Override) -> pd.DataFrame
     from raylm.drivers.sweep import driver
 
     return driver.sweep(checked_space).frame()
+
+
+def status(*folders: Path | Run) -> StatusTable:
+    """Return what each run and sweep in these folders is doing, as a list of dicts. This changes nothing in them.
+
+        [row["path"] for row in raylm.status("runs") if row["status"] == "crashed"]
+
+    Args:
+        folders: Runs, sweeps, or folders that hold some. The default is `runs/` in the storage root.
+    """
+    from raylm.results import run_folders
+    from raylm.results.status import read_status
+    from raylm.results.status_table import StatusTable
+
+    places = [Place.of(_path(folder)) for folder in folders]
+    found = run_folders.find_all(places) if places else run_folders.find(storage_root() / "runs")
+    return StatusTable(asdict(row) for row in read_status(found))
 
 
 def stop(run: Path | Run) -> bool:
@@ -221,6 +276,27 @@ def report(*runs: Path | Run, out: Path = "report.html") -> str:
     page = render([Place.of(_path(run)) for run in runs])
     file.write(page.encode())
     return str(file)
+
+
+def cache(*overrides: Override, prune: bool = False, runs: Path | Run | Sequence[Path | Run] = ()) -> CacheTable:
+    """Return what the cache holds and which runs use it, as a list of dicts.
+
+    Args:
+        overrides: `data.cache_dir`, for a cache outside the storage root.
+        prune: Remove the data sets and imported models that no known run or sweep uses.
+        runs: Further folders to search for runs, such as those that were moved.
+    """
+    changes = recipes.parse(overrides)
+    folder = changes.pop("data.cache_dir", None)
+    if changes:
+        raise UserError(f"{next(iter(changes))} has no effect on the cache. The only setting here is data.cache_dir.")
+    place = Place.of(folder) if folder else storage_root() / "cache"
+    if (folder or place.exists()) and not place.is_folder():
+        raise UserError(f"The cache {place} is not a folder. Give the data.cache_dir that the runs were given.")
+    from raylm.results.cache import survey
+
+    folders = runs if isinstance(runs, Sequence) and not isinstance(runs, str) else [runs]
+    return survey(place, [Place.of(_path(folder)) for folder in folders], prune)
 
 
 def _path(where: Path | Run) -> str:

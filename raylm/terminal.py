@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, TypeVar
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -131,16 +131,16 @@ def _html_cell(tag: str, value: object) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """Build a table for `show`."""
+    """Build a table for `show`. A cell that needs a style is given as a `Text`."""
     result = Table(box=None, pad_edge=False)
     for name in header:
         result.add_column(Text(printable(name)), overflow="fold")
     for row in rows:
-        result.add_row(*(Text(printable(cell(value))) for value in row))
+        result.add_row(*(value if isinstance(value, Text) else Text(printable(cell(value))) for value in row))
     return result
 
 
-def show(grid: Table, console: Console = result_console) -> None:
+def show(grid: RenderableType, console: Console = result_console) -> None:
     """Print a table. In a log file or a pipe, it is as wide as its content."""
     if not console.is_terminal and not console.quiet:
         console = Console(file=console.file, width=UNWRAPPED_WIDTH, force_terminal=False, force_jupyter=False)

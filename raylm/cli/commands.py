@@ -10,10 +10,10 @@ from typer import Argument, Option
 
 import raylm
 from raylm import api, terminal
-from raylm.errors import RaylmError
+from raylm.errors import RaylmError, UserError
 from raylm.settings import gpus, recipe
 from raylm.settings.section import flatten
-from raylm.storage import Place
+from raylm.storage import Place, storage_root
 from raylm.terminal import cell, facts, plural, printable, result_console, say, show, table
 
 app = typer.Typer(
@@ -92,10 +92,20 @@ def prepare(
     show_count: Annotated[
         int, Option("--show", metavar="N", min=0, help="Print the first N training sequences as text.")
     ] = 0,
+    step: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Print the sequences that step N trains on. RECIPE may then be a run folder."),
+    ] = None,
     as_json: AsJSON = False,
 ) -> None:
     """Tokenize and pack a corpus, unless it is already cached."""
     words = recipe_first(settings)
+    if step is not None and show_count:
+        raise UserError("--show prints the first sequences, and --step those of one step. Give only one of them.")
+    if step is not None:
+        _print_step(words, step, as_json)
+        return
+
     dataset = api.prepare(*words)
     # These are imported late, to keep `--help` and errors in the settings quick.
     from raylm.data.loader import first_sequences
@@ -109,6 +119,24 @@ def prepare(
     facts(data_facts(dataset), result_console)
     for number, text in enumerate(sequences):
         _print_text(f"\n── sequence {number} ──\n{text}")
+
+
+def _print_step(words: list[str], step: int, as_json: bool) -> None:
+    dataset, sequences = api.prepare_step(*words, step=step)
+    if as_json:
+        details = {
+            "step": step,
+            "rows": [sequence.text for sequence in sequences],
+            "ids": [sequence.ids for sequence in sequences],
+            "sources": [sequence.source for sequence in sequences],
+            "epochs": [sequence.epoch for sequence in sequences],
+        }
+        _print_json(dataset.summary() | details)
+        return
+    facts({"Data": dataset.path, "Step": f"{step:,}, with {plural(len(sequences), 'sequence')}"}, result_console)
+    for number, sequence in enumerate(sequences):
+        source = f" of {sequence.source}" if sequence.source else ""
+        _print_text(f"\n── sequence {number}, from epoch {sequence.epoch}{source} ──\n{sequence.text}")
 
 
 @app.command()
@@ -180,6 +208,35 @@ def sweep(
     Run the same command again to resume the sweep.
     """
     api.sweep(space, *(settings or []))
+
+
+@app.command()
+def status(
+    folders: Annotated[
+        list[str] | None,
+        Argument(metavar="[FOLDER]...", help="Runs, sweeps, or folders that hold some. The default is runs/."),
+    ] = None,
+    watch: Annotated[bool, Option("--watch", "-w", help="Keep the table up to date until Ctrl-C.")] = False,
+    as_json: AsJSON = False,
+) -> None:
+    """Show which runs and sweeps are running, and how far they are.
+
+    A run is running, stopped, crashed, diverged or completed.
+    """
+    folders = folders or []
+    if watch:
+        from raylm.cli.watch import watch_status
+
+        watch_status(folders, as_json)
+        return
+    rows = api.status(*folders)
+    if as_json:
+        _print_json(rows)
+    elif rows:
+        show(rows.for_terminal())
+    else:
+        where = ", ".join(folders) or storage_root() / "runs"
+        say(f"There is no run or sweep in {where}. To look elsewhere, name a folder.")
 
 
 @app.command()
@@ -271,6 +328,27 @@ def generate(
     }
     text = api.load(model, device).generate(prompt, suffix=suffix, **options)
     _print_text(text)
+
+
+@app.command()
+def cache(
+    settings: Annotated[
+        list[str] | None, Argument(metavar="[key=value]...", help="data.cache_dir, for a cache in another place.")
+    ] = None,
+    prune: Annotated[bool, Option("--prune", help="Remove what no known run or sweep uses.")] = False,
+    runs: Annotated[
+        list[str] | None, Option(metavar="FOLDER", help="A further folder to search for runs. It can be repeated.")
+    ] = None,
+    as_json: AsJSON = False,
+) -> None:
+    """List the cached data sets and models, and the runs that use them."""
+    rows = api.cache(*(settings or []), prune=prune, runs=runs or [])
+    if as_json:
+        _print_json(rows)
+    elif rows:
+        show(rows.for_terminal())
+    else:
+        say("The cache is empty.")
 
 
 @app.command()

@@ -1,0 +1,247 @@
+"""`raylm status`: what each run and sweep is doing.
+
+It only reads, and only small files and the end of each log, so it is quick and cannot disturb a run.
+"""
+
+import json
+import math
+import os
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Any
+
+from raylm.artifacts import checkpoints
+from raylm.artifacts.run import RECORD, Run
+from raylm.artifacts.sweep_folder import SweepFolder, Trial
+from raylm.errors import UserError
+from raylm.results import run_folders
+from raylm.results.run_folders import DAMAGE, RunFolder
+from raylm.storage import Place
+
+UNREADABLE = "unreadable"
+STARTING = "It is starting."
+STOPPED_EARLY = "The sweep stopped it early, since other trials scored better."
+# The end of a log is read in these sizes, until it holds an evaluation. The first is about a hundred records.
+TAIL_BYTES = (64 * 2**10, 2**20)
+_TIMES_THAT_RECUR = ("steps", "data", "evaluation", "saving")  # The time left does not count on further restarts.
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class StatusRow:
+    """The names of these fields are the keys in JSON. What is not known is None."""
+
+    path: str
+    kind: str  # "run", "sweep" or "trial".
+    status: str  # One of `attempt.Status`, or `UNREADABLE`.
+    step: int | None = None
+    steps: int | None = None
+    loss: float | None = None  # The latest training loss.
+    val_loss: float | None = None  # On the whole split once the run has completed, and on a part before that.
+    tokens_per_s: float | None = None
+    train_seconds: float | None = None
+    seconds_left: float | None = None  # Only while it is running.
+    updated: str | None = None  # When the log was last written, in ISO format.
+    reason: str = ""
+    warnings: list[str] = field(default_factory=list)
+    trials_done: int | None = None  # Only a sweep has these two.
+    trials: int | None = None
+
+
+def read_status(folders: Sequence[RunFolder]) -> list[StatusRow]:
+    """Return a row for each folder. A sweep's row is followed by one for each trial that has started."""
+    is_local = all(folder.place.is_local for folder in folders)
+    return [row for rows in run_folders.map_quickly(_rows_of, folders, is_local) for row in rows]
+
+
+def _rows_of(folder: RunFolder) -> list[StatusRow]:
+    if folder.kind == "run":
+        return [run_status(Run(folder.place))]
+    try:
+        return _sweep_rows(folder.place)
+    except DAMAGE as error:
+        sweep_row = StatusRow(str(folder.place), "sweep", UNREADABLE, reason=run_folders.describe_damage(error))
+        return [sweep_row, *(replace(run_status(run), kind="trial") for run in runs_in(folder.place))]
+
+
+def runs_in(sweep: Place) -> list[Run]:
+    """Return a sweep's runs without the help of its sweep.json."""
+    subfolders = [sweep / name for name in run_folders.list_folder(sweep).folders]
+    return [Run(place) for place in subfolders if (place / RECORD).exists()]
+
+
+def run_status(run: Run, trial: Trial | None = None) -> StatusRow:
+    """Return a run's row. If the run is a sweep's `trial`, that knows better why it ended."""
+    try:
+        row = _run_row(run)
+    except DAMAGE as error:
+        row = StatusRow(run.path, "run", UNREADABLE, reason=run_folders.describe_damage(error))
+    if trial is None:
+        return row
+
+    row = replace(row, kind="trial")
+    if row.status in ("stopped", "crashed") and trial.status == "stopped":
+        return replace(row, status="stopped", reason=STOPPED_EARLY)
+    if row.status in ("stopped", "crashed") and trial.status == "failed":
+        return replace(row, status="crashed", reason=trial.reason)
+    return row
+
+
+def _run_row(run: Run) -> StatusRow:
+    state = run.state()
+    record = run.record()
+    if record is None and state.status == "running":
+        return StatusRow(run.path, "run", "running", reason=STARTING)
+    if record is None:
+        raise UserError(f"{run.place / RECORD} is missing, or raylm did not write it.")
+
+    lines = _last_lines(run.metrics_file)
+    latest = _first_with("step", reversed(lines))
+    row = StatusRow(
+        path=run.path,
+        kind="run",
+        status=state.status,
+        step=int(latest.get("step", 0)),
+        steps=state.steps or record["identity"].get("train.steps"),
+        loss=_number(_first_with("train/loss", reversed(lines)), "train/loss"),
+        val_loss=_number(_first_with("val/loss", reversed(lines)), "val/loss"),
+        tokens_per_s=_number(latest, "perf/tokens_per_s"),
+        train_seconds=_number(latest, "perf/train_seconds"),
+        updated=_modified(run.metrics_file) or state.started,
+        reason=state.reason,
+    )
+    if state.status == "completed":
+        return _with_report(row, run.report)
+
+    # A run that is asked to stop saves a checkpoint at once, which may be later than its last record.
+    step = max(row.step or 0, _last_checkpoint_step(run))
+    seconds_left = None
+    if state.status == "running" and row.steps and row.train_seconds:
+        earliest = _first_with("perf/train_seconds", lines)
+        seconds_left = _seconds_per_step(earliest, latest) * max(0, row.steps - step)
+    return replace(row, step=step, seconds_left=seconds_left)
+
+
+def _with_report(row: StatusRow, report: Record) -> StatusRow:
+    if not report:
+        raise UserError(f"{row.path} has completed, but its report.json is missing. The same command writes it again.")
+    return replace(
+        row,
+        step=int(report["steps"]),
+        steps=int(report["steps"]),
+        val_loss=_number(report["val"] or {}, "loss"),
+        tokens_per_s=_number(report, "tokens_per_s"),
+        warnings=report.get("warnings", []),
+    )
+
+
+def _last_lines(log: Place) -> list[bytes]:
+    """Return the end of a log. The first and the last line may be incomplete."""
+    try:
+        file = log.open()
+    except FileNotFoundError:
+        return []
+    with file:
+        size = file.seek(0, os.SEEK_END)
+        for count in TAIL_BYTES:
+            file.seek(max(0, size - count))
+            tail = file.read(count)
+            if count >= size or b'"val/loss"' in tail.partition(b"\n")[2]:
+                break
+    return tail.split(b"\n")
+
+
+def _first_with(key: str, lines: Iterable[bytes]) -> Record:
+    """Return the first whole record that has this key, or an empty one. Other lines are not parsed."""
+    quoted_key = f'"{key}"'.encode()
+    for line in lines:
+        if quoted_key in line:
+            with suppress(ValueError):
+                record = json.loads(line)
+                if isinstance(record, dict) and key in record:
+                    return record
+    return {}
+
+
+def _number(record: Record, key: str) -> float | None:
+    value = record.get(key)
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+def _seconds_per_step(earliest: Record, latest: Record) -> float:
+    """Return the recent time per step, with evaluating and saving. A difference leaves out the slow first step."""
+
+    def seconds(record: Record) -> float:
+        total = sum(record.get(f"perf/seconds/{kind}", 0.0) for kind in _TIMES_THAT_RECUR)
+        return total or record["perf/train_seconds"]  # The first release logged only the latter.
+
+    if earliest["step"] == latest["step"]:
+        return seconds(latest) / latest["step"]
+    return (seconds(latest) - seconds(earliest)) / (latest["step"] - earliest["step"])
+
+
+def _last_checkpoint_step(run: Run) -> int:
+    folder = run.checkpoints.folder
+    matches = [re.fullmatch(r"step-(\d+)", name) for name in run_folders.list_folder(folder).folders]
+    steps = sorted((int(match[1]) for match in matches if match), reverse=True)
+    return next((step for step in steps if (run.checkpoints.of(step).place / checkpoints.MANIFEST).exists()), 0)
+
+
+def _modified(file: Place) -> str | None:
+    if file.is_local:
+        seconds = os.path.getmtime(file.path) if file.exists() else None
+    else:
+        nanoseconds = file.info().mtime_ns
+        seconds = nanoseconds / 1e9 if nanoseconds else None
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def _sweep_rows(place: Place) -> list[StatusRow]:
+    sweep = SweepFolder.at(place)
+    if sweep is None:
+        raise UserError(f"{place} was deleted while it was being read.")
+    state = sweep.state()
+
+    folders = run_folders.list_folder(place).folders
+    started = [trial for trial in sweep.trials if trial.name in folders]
+    trial_rows = run_folders.map_quickly(lambda trial: run_status(sweep.run(trial), trial), started, place.is_local)
+    rows_by_name = {trial.name: row for trial, row in zip(started, trial_rows, strict=True)}
+    running = [row for row in trial_rows if row.status == "running"]
+    ended = [trial for trial in sweep.trials if trial.status != "unfinished"]
+    best = sweep.best()
+    best_row = rows_by_name.get(best.name) if best else None
+
+    trials = state.trials or (len(sweep.trials) if state.status == "completed" else None)
+    seconds_left = None
+    if trials and running:
+        ended_rows = [rows_by_name[trial.name] for trial in ended if trial.name in rows_by_name]
+        seconds_left = _sweep_seconds_left(running, ended_rows, waiting=max(0, trials - len(ended) - len(running)))
+    sweep_row = StatusRow(
+        path=str(place),
+        kind="sweep",
+        status=state.status,
+        loss=best_row.loss if best_row else None,
+        val_loss=best_row.val_loss if best_row else None,
+        tokens_per_s=sum(row.tokens_per_s or 0.0 for row in running) or None,
+        seconds_left=seconds_left,
+        updated=max((row.updated for row in trial_rows if row.updated), default=state.started),
+        reason=state.reason,
+        trials_done=len(ended),
+        trials=trials,
+    )
+    return [sweep_row, *trial_rows]
+
+
+def _sweep_seconds_left(running: list[StatusRow], ended: list[StatusRow], waiting: int) -> float | None:
+    """Assume that each waiting trial takes as long as the others did on average, with as many side by side as now."""
+    timed = [row for row in running if row.seconds_left is not None]
+    if not timed:
+        return None
+    seconds_left = [row.seconds_left or 0.0 for row in timed]
+    lengths = [(row.train_seconds or 0.0) + (row.seconds_left or 0.0) for row in [*timed, *ended]]
+    return max(*seconds_left, (sum(seconds_left) + waiting * statistics.mean(lengths)) / len(running))
