@@ -265,7 +265,7 @@ def report(*runs: Path | Run, out: Path = "report.html") -> str:
     """Write a self-contained HTML page that compares runs and sweeps, and return its path.
 
     Args:
-        runs: Runs, or the folders of runs or sweeps. They need not have finished.
+        runs: Runs, sweeps, or folders that hold some. They need not have finished.
         out: The file to write. An earlier report is overwritten, but no other file is.
     """
     from raylm.results.report import render

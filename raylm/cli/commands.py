@@ -278,7 +278,7 @@ def export(model: ModelPath, out: Annotated[str, Argument(metavar="OUT", help="A
 
 @app.command()
 def report(
-    runs: Annotated[list[str], Argument(metavar="RUN...", help="Run or sweep folders, which need not have finished.")],
+    runs: Annotated[list[str], Argument(metavar="RUN...", help="Runs, sweeps, or folders that hold some.")],
     out: Annotated[str, Option("--out", "-o", help="The HTML file to write.")] = "report.html",
 ) -> None:
     """Write an HTML page of charts, samples and settings."""

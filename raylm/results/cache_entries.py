@@ -15,11 +15,11 @@ from raylm.artifacts.cache_users import ENTRY_NAME, USERS_FOLDER, User, noted_us
 from raylm.data import chunk_counts, dataset, tokenizer
 from raylm.data.build.packing import RECEIPTS_FOLDER
 from raylm.data.dataset import Dataset
-from raylm.results.run_folders import DAMAGE, map_quickly
+from raylm.results.run_folders import DAMAGE, common_parent, map_quickly
 from raylm.storage import Place
 from raylm.storage.lock import LOCK, is_locked
 from raylm.storage.place import DRAFT_PREFIX
-from raylm.terminal import short
+from raylm.terminal import plural, short
 
 MODELS_FOLDER = "models"
 ABANDONED_AFTER_SECONDS = 24 * 3600  # An import holds no lock, so only its age shows that it will never finish.
@@ -111,10 +111,10 @@ def _read_dataset(place: Place, sizes: dict[str, int]) -> Entry:
 
 
 def _describe_dataset(found: Dataset) -> str:
-    paths = [source["path"] for source in found.manifest["sources"]]
+    files = [Place.of(source["path"]) for source in found.manifest.get("sources", [])]
+    corpus = files[0] if len(files) == 1 else common_parent(files)
     tokens = sum(shard.tokens for shard in found.shards)
-    corpus = os.path.basename(os.path.commonprefix([f"{path}/" for path in paths]).rpartition("/")[0])
-    return f"{short(tokens)} tokens of {corpus or f'{len(paths):,} files'}, {found.vocabulary.size:,} ids"
+    return f"{short(tokens)} tokens of {corpus.name if corpus else plural(len(files), 'file')}, {found.vocabulary.size:,} ids"
 
 
 def _read_model(place: Place, sizes: dict[str, int]) -> Entry:

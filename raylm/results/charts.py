@@ -1,6 +1,12 @@
 """Line charts and scatter plots as SVG, for the report to embed."""
 
+import colorsys
+import html
 import io
+import itertools
+import math
+import re
+import statistics
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,23 +15,30 @@ from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from raylm.terminal import cell, printable, short
 
-COLOURS = ["#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777", "#475569", "#65a30d"]
+PALETTE = ["#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777", "#475569", "#65a30d"]
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+_PALE_LIGHTNESSES = (0.58, 0.66, 0.74)
 
 # These limits were chosen for a figure of about 400 pixels in width.
-TARGET_POINTS = 600  # A much longer line is thinned to about this many points, which keeps the page small.
+# Long lines are thinned to keep the page small, and the more so the more of them share a chart.
+POINTS_PER_CHART = 6000
+MAX_POINTS_PER_LINE = 600
+MIN_POINTS_PER_LINE = 100
 MAX_POINTS_WITH_MARKERS = 24
 MAX_LEGEND_ENTRIES = 10
 MAX_LINES_FOR_ONE_LEGEND_COLUMN = 4
-LOG_SCALE_RATIO = 20  # A scatter plot's x axis is logarithmic if its values span more than this factor.
+LOG_SCALE_RATIO = 20  # An axis is logarithmic if its values span more than this factor.
 
 _STYLE: Any = {
     "svg.fonttype": "none",  # Text stays text, and the browser draws it.
     "text.parse_math": False,  # A user's names may contain dollar signs.
+    "path.simplify": False,  # `thin` has done that already.
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -42,8 +55,11 @@ _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 class Line:
     points: Sequence[tuple[float, float]]
     colour: str
-    label: str = ""  # A line without a label is left out of the legend.
+    name: str
+    css_class: str = ""  # A run's line has one, through which the page's list of runs finds it. It needs no legend.
     is_faint: bool = False
+    is_thin: bool = False
+    is_dashed: bool = False
 
 
 class ScatterPoint(NamedTuple):
@@ -63,45 +79,95 @@ def line_chart(title: str, x_label: str, lines: Sequence[Line], marks: Sequence[
     with _styled_axes(x_label) as axes:
         for mark in marks:
             axes.axvline(mark, color="#cbd5e1", linewidth=0.7, linestyle="--")
-        for line in lines:
-            _plot_line(axes, line)
-        labelled_lines = [line for line in lines if line.label]
-        if 0 < len(labelled_lines) <= MAX_LEGEND_ENTRIES:
+        for number, line in enumerate(lines):
+            _plot_line(axes, line, number, len(lines))
+        if len(lines) <= MAX_LEGEND_ENTRIES and not any(line.css_class for line in lines):
             axes.legend(fontsize=8, ncols=1 if len(lines) <= MAX_LINES_FOR_ONE_LEGEND_COLUMN else 2)
         axes.xaxis.set_major_formatter(FuncFormatter(_format_tick))
-        axes.yaxis.set_major_formatter(FuncFormatter(_format_tick))
-        return Chart(title, _to_svg(axes))
+        _fit_y_axis(axes, [y for line in lines for _, y in line.points])
+        return Chart(title, _with_names(_to_svg(axes), lines))
 
 
 def scatter_plot(title: str, x_label: str, points: Sequence[ScatterPoint]) -> Chart:
     """Unless every x is a number, the x values are treated as categories."""
     xs = [point.x for point in points]
     ys = [point.y for point in points]
-    fills = [COLOURS[0] if point.is_filled else "white" for point in points]
+    fills = [PALETTE[0] if point.is_filled else "white" for point in points]
     is_numeric = all(isinstance(x, int | float) and not isinstance(x, bool) for x in xs)
     if not is_numeric:
         xs = [printable(cell(x)) for x in xs]
 
     with _styled_axes(x_label) as axes:
-        axes.scatter(xs, ys, s=28, c=fills, edgecolors=COLOURS[0])
+        axes.scatter(xs, ys, s=28, c=fills, edgecolors=PALETTE[0])
         if is_numeric:
             if min(xs) > 0 and max(xs) > LOG_SCALE_RATIO * min(xs):
                 axes.set_xscale("log")
                 axes.xaxis.set_minor_formatter(NullFormatter())
             axes.xaxis.set_major_formatter(FuncFormatter(_format_tick))
+        _fit_y_axis(axes, ys)
         return Chart(title, _to_svg(axes))
 
 
-def _plot_line(axes: Axes, line: Line) -> None:
-    stride = max(1, len(line.points) // TARGET_POINTS)
-    points = [*line.points[:-1:stride], line.points[-1]] if line.points else []  # The last point is always kept.
-    style: dict[str, Any]
+def colours() -> Iterator[str]:
+    """Yield colours that never repeat: those of the palette, and then paler ones whose hues lie far apart."""
+    yield from PALETTE
+    for number in itertools.count():
+        hue = number * _GOLDEN_RATIO % 1
+        lightness = _PALE_LIGHTNESSES[number % len(_PALE_LIGHTNESSES)]
+        yield to_hex(colorsys.hls_to_rgb(hue, lightness, 0.45))
+
+
+def thin(points: Sequence[tuple[float, float]], count: int) -> list[tuple[float, float]]:
+    """Reduce a line to about `count` points. Its ends stay, and the lowest and the highest point of each stretch."""
+    if len(points) <= count:
+        return list(points)
+    stretch = math.ceil(2 * len(points) / count)
+    kept = {0, len(points) - 1}
+    for start in range(0, len(points), stretch):
+        values = [y for _, y in points[start : start + stretch]]
+        kept |= {start + values.index(min(values)), start + values.index(max(values))}
+    return [points[index] for index in sorted(kept)]
+
+
+def _plot_line(axes: Axes, line: Line, number: int, line_count: int) -> None:
+    points = thin(line.points, max(MIN_POINTS_PER_LINE, min(MAX_POINTS_PER_LINE, POINTS_PER_CHART // line_count)))
+    style: dict[str, Any] = {"linewidth": 1.5, "linestyle": "--" if line.is_dashed else "-"}
     if line.is_faint:
-        style = {"alpha": 0.35, "linewidth": 1, "marker": ""}
-    else:
-        marker = "o" if len(points) <= MAX_POINTS_WITH_MARKERS else ""
-        style = {"linewidth": 1.5, "markersize": 3, "marker": marker}
-    axes.plot(*zip(*points, strict=True), color=line.colour, label=printable(line.label), **style)
+        style |= {"alpha": 0.35, "linewidth": 1}
+    elif line.is_thin:
+        style |= {"linewidth": 0.8}
+    elif len(points) <= MAX_POINTS_WITH_MARKERS and line_count <= len(PALETTE):
+        style |= {"marker": "o", "markersize": 3}
+    if len(points) == 1:
+        style |= {"marker": "o", "markersize": 3}  # It could not be seen otherwise.
+    is_behind = line.is_faint or line.is_thin
+    axes.plot(
+        *zip(*points, strict=True),
+        color=line.colour,
+        label=printable(line.name),
+        gid=f"line-{number}",
+        zorder=(2 if is_behind else 3) - number / line_count / 2,  # An earlier line is drawn above a later one.
+        **style,
+    )
+
+
+def _fit_y_axis(axes: Axes, values: Sequence[float]) -> None:
+    """Use a logarithmic axis where one spike would flatten everything else."""
+    if min(values) > 0 and max(values) > LOG_SCALE_RATIO * statistics.median(values):
+        axes.set_yscale("log")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.yaxis.set_major_formatter(FuncFormatter(_format_tick))
+
+
+def _with_names(svg: str, lines: Sequence[Line]) -> str:
+    """Give each line its CSS classes, and its name as a tooltip."""
+
+    def opening_tag(match: re.Match[str]) -> str:
+        line = lines[int(match[1])]
+        classes = f"run {line.css_class}" if line.css_class else "line"
+        return f'<g class="{classes}"><title>{html.escape(printable(line.name))}</title>'
+
+    return re.sub(r'<g id="line-(\d+)">', opening_tag, svg)
 
 
 @contextmanager

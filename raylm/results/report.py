@@ -1,77 +1,60 @@
-"""`raylm report`: one self-contained HTML page for runs and sweeps, finished or not.
-
-To chart another key of metrics.jsonl, add it to `_METRIC_TITLES`.
-"""
+"""`raylm report`: one self-contained HTML page for runs and sweeps, finished or not."""
 
 import itertools
-import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 
-from raylm.artifacts.run import FINGERPRINT_KEY, Run
-from raylm.artifacts.sweep_folder import SweepFolder
+from raylm.artifacts.run import Run
+from raylm.artifacts.sweep_folder import SweepFolder, Trial
 from raylm.errors import UserError
-from raylm.results.charts import COLOURS, Chart, Line, ScatterPoint, line_chart, scatter_plot
-from raylm.results.run_summary import RunSummary
+from raylm.results import report_charts, run_folders
+from raylm.results.charts import PALETTE, Line, colours
+from raylm.results.comparability import Group, group_runs
+from raylm.results.run_folders import DAMAGE, RunFolder, common_parent, describe_damage, name_within
+from raylm.results.run_summary import LOSSY_MARK, PARTIAL_MARK, RunSummary
+from raylm.results.status import NEED_A_NOTE, STARTING, UNREADABLE, run_status, runs_in
 from raylm.storage import Place
-from raylm.terminal import cell, printable
+from raylm.terminal import cell, plural, printable, short, warn
 
-# These two limits keep the page of a large sweep or a long run small.
-MAX_RUNS_PER_BREAKDOWN = 6
-MAX_MARKS = 200
-
-_LOSS_X_LABELS = {"step": "steps", "tokens": "tokens", "perf/train_seconds": "training seconds"}
-_METRIC_TITLES = {
-    "train/lr": "Learning rate",
-    "train/grad_norm": "Gradient norm",
-    "perf/tokens_per_s": "Tokens per second",
-    "perf/utilisation": "Model FLOPs utilisation (MFU)",
-    "val/accuracy": "Validation accuracy",
-    "val/bits_per_byte": "Validation bits per byte",
-    "val/active_expert_loss": "Validation loss with the active expert only",
-    "moe/balance_loss": "Balance loss",
-    "srcn/spike_rate": "Spike rate",
-}
+MAX_TITLE_LENGTH = 60
+MAX_GROUPS_IN_FULL = 3  # With more groups, each gets only its main charts.
+MAX_RUNS_SIDE_BY_SIDE = 5  # With more runs, the settings that differ get a row for each run instead of a column.
 
 
-class _Breakdown(NamedTuple):
-    """A chart of a single run, with a line for each metric whose key matches a pattern."""
-
-    title: str
-    key_pattern: str
-    label: str  # The pattern's group fills the braces.
-    marks_rotations: bool = False
-
-
-_BREAKDOWNS = (
-    _Breakdown("Expert loads; dashes mark rotations", r"moe/load/(\d+)", "expert {}", marks_rotations=True),
-    _Breakdown("Accuracy by mask rate", r"val/mask_([\d.]+)/accuracy", "mask rate {}"),
-    _Breakdown("Validation loss by source", r"val/(?!mask_)(.+)/loss", "{}"),
-    _Breakdown("Wall-clock seconds so far, by what they were spent on", r"perf/seconds/(.+)", "{}"),
-)
-
-
-class _FoundRun(NamedTuple):
-    run: Run
-    trial_status: str | None = None  # Only a trial of a sweep has one.
+@dataclass
+class _Content:
+    runs: list[RunSummary] = field(default_factory=list)
+    sweeps: list[SweepFolder] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # For each folder that cannot be shown, the reason.
 
 
 def render(places: Sequence[Place]) -> str:
-    """The page for these run folders and sweep folders."""
-    found_runs, sweeps = _find_runs_and_sweeps(places)
-    runs = _read_runs(found_runs)
+    """The page for the runs and sweeps in or below these folders."""
+    content = _read(places)
+    groups, warnings = group_runs(content.runs)
+    runs = [run for group in groups for run in group.runs]
+    styles = _styles(groups)
+    in_full = len(groups) <= MAX_GROUPS_IN_FULL
     differing_settings, shared_settings = _compare_settings(runs)
     return _template().render(
-        title=", ".join(place.name for place in places),
-        warnings=_comparability_warnings(runs),
-        sweeps=[_sweep_section(sweep) for sweep in sweeps],
+        title=_title(places, content),
+        warnings=warnings,
+        sweeps=[_sweep_section(sweep) for sweep in content.sweeps],
         runs=runs,
-        columns=_filled_columns(runs),
-        charts=[*_loss_charts(runs), *_metric_charts(runs), *_breakdown_charts(runs)],
+        groups=groups,
+        styles=styles,
+        columns=[column for column in runs[0].cells if any(run.cells[column] for run in runs)] if runs else [],
+        footnotes=_footnotes(runs),
+        notes=_notes(runs, content.left_out),
+        group_charts=[list(report_charts.group_charts(group, styles, in_full)) for group in groups],
+        shared_charts=list(report_charts.shared_charts(groups, styles)),
         differing_settings=differing_settings,
+        usual_settings=_usual_settings(runs, differing_settings) if len(runs) > MAX_RUNS_SIDE_BY_SIDE else None,
         shared_settings=shared_settings,
     )
 
@@ -79,46 +62,100 @@ def render(places: Sequence[Place]) -> str:
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["text"] = lambda value: printable(cell(value))
+    environment.globals["plural"] = plural
     return environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
 
 
-def _find_runs_and_sweeps(places: Sequence[Place]) -> tuple[list[_FoundRun], list[SweepFolder]]:
-    """The runs include each sweep's trials that have started, with the best first."""
-    runs = []
-    sweeps = []
-    for place in dict.fromkeys(places):  # A folder that is named twice is shown once.
-        sweep = SweepFolder.at(place)
+def _read(places: Sequence[Place]) -> _Content:
+    """Read all that can be read. A damaged folder is left out with a warning, unless nothing else is left."""
+    content = _Content()
+    trials: dict[Run, Trial | None] = {}
+    for folder in run_folders.find_all(places):
+        # A trial may also have been named by itself.
+        trials |= {run: trials.get(run) or trial for run, trial in _runs_of(folder, content).items()}
+
+    parent = common_parent([run.place for run in trials])
+    for run, trial in trials.items():
+        state = run_status(run, trial)
+        if state.status == UNREADABLE or state.reason == STARTING:
+            content.left_out[run.path] = state.reason
+            continue
+        try:
+            content.runs.append(RunSummary.read(run, name_within(parent, run.place), state))
+        except DAMAGE as error:
+            content.left_out[run.path] = describe_damage(error)
+
+    if not content.runs and not content.sweeps:
+        where = ", ".join(map(str, places))
+        reason = next(iter(content.left_out.values()), "Give the path that raylm printed, or a folder above it.")
+        raise UserError(f"There is no run or sweep to report on in {where}. {reason}")
+    for path, reason in content.left_out.items():
+        warn(f"The report leaves out {path}. {reason}")
+    return content
+
+
+def _runs_of(folder: RunFolder, content: _Content) -> dict[Run, Trial | None]:
+    """Return a folder's runs that have started. A sweep is added to `content`."""
+    if folder.kind == "run":
+        return {Run(folder.place): None}
+    started = runs_in(folder.place)
+    trials = {}
+    try:
+        sweep = SweepFolder.at(folder.place)
         if sweep:
-            sweeps.append(sweep)
-            trials = [_FoundRun(sweep.run(trial), trial.status) for trial in sweep.ranked()]
-            runs += [trial for trial in trials if trial.run.config_file.exists()]
-        elif Run(place).record():
-            runs.append(_FoundRun(Run(place)))
-        else:
-            raise UserError(f"{place} is no run or sweep folder. Give the path that raylm printed.")
-    return runs, sweeps
+            trials = {sweep.run(trial): trial for trial in sweep.ranked()}
+            content.sweeps.append(sweep)
+    except DAMAGE as error:
+        content.left_out[str(folder.place)] = describe_damage(error)
+    return {run: trials.get(run) for run in started}
 
 
-def _read_runs(found_runs: list[_FoundRun]) -> list[RunSummary]:
-    folder_names = [found.run.place.name for found in found_runs]
-    summaries = []
-    for (run, trial_status), colour in zip(found_runs, itertools.cycle(COLOURS)):
-        name = run.place.name
-        if folder_names.count(name) > 1:
-            name = f"{run.place.parent.name}/{name}"
-        summaries.append(RunSummary.read(run, name, colour, trial_status))
-    return summaries
+def _title(places: Sequence[Place], content: _Content) -> str:
+    names = ", ".join(dict.fromkeys(place.name for place in places))
+    if len(places) == 1 or len(names) <= MAX_TITLE_LENGTH:
+        return names
+    parent = common_parent(places)
+    return plural(len(content.runs), "run") + (f" in {parent.name}" if parent else "")
 
 
-def _filled_columns(runs: list[RunSummary]) -> list[str]:
-    """The columns of the runs' table in which at least one run has a value."""
-    rows = [run.table_row() for run in runs]
-    if not rows:
-        return []
-    return [column for column in rows[0] if any(row[column] for row in rows)]
+def _styles(groups: Sequence[Group]) -> dict[RunSummary, Line]:
+    """Give each run a colour of its own. The strong colours go to the best runs of each group, in turn."""
+    in_turn = itertools.chain.from_iterable(itertools.zip_longest(*(group.runs for group in groups)))
+    runs = [run for run in in_turn if run is not None]
+    return {
+        run: Line([], colour, name=run.name, css_class=f"run-{number}", is_thin=number >= len(PALETTE))
+        for number, (run, colour) in enumerate(zip(runs, colours(), strict=False))
+    }
 
 
-def _compare_settings(runs: list[RunSummary]) -> tuple[list[str], list[str]]:
+def _footnotes(runs: Sequence[RunSummary]) -> list[str]:
+    footnotes = []
+    if any(run.is_partial for run in runs):
+        footnotes.append(
+            f"{PARTIAL_MARK} A partial figure: the last evaluation of an unfinished run, on at most train.eval_rows "
+            "sequences. The unmarked figures are those of the final weights, on the whole split."
+        )
+    if any(run.lost_fraction for run in runs):
+        footnotes.append(
+            f"{LOSSY_MARK} The tokenizer lost up to {100 * max(run.lost_fraction for run in runs):.2g}% of the text. "
+            "That text is never predicted, so these bits per byte are too low, and do not compare with others."
+        )
+    return footnotes
+
+
+def _notes(runs: Sequence[RunSummary], left_out: dict[str, str]) -> dict[str, list[str]]:
+    """The names of the runs to which each warning or reason for a bad end applies."""
+    notes: dict[str, list[str]] = {}
+    for path, reason in left_out.items():
+        notes.setdefault(f"Left out. {reason}", []).append(path)
+    for run in runs:
+        reasons = [run.state.reason] if run.state.status in NEED_A_NOTE else []
+        for note in [*reasons, *run.state.warnings]:
+            notes.setdefault(note, []).append(run.name)
+    return notes
+
+
+def _compare_settings(runs: Sequence[RunSummary]) -> tuple[list[str], list[str]]:
     """The keys of the settings that differ between the runs, and of those that are set and equal in all."""
     differing = []
     shared = []
@@ -128,78 +165,35 @@ def _compare_settings(runs: list[RunSummary]) -> tuple[list[str], list[str]]:
             differing.append(key)
         elif values[0] not in (None, {}):
             shared.append(key)
-    return differing, shared
+    return [key for key in differing if key != "run.dir"], shared
 
 
-def _comparability_warnings(runs: list[RunSummary]) -> list[str]:
-    fingerprints = [run.record[FINGERPRINT_KEY] for run in runs]
-    if len({fingerprint["tokenizer"] for fingerprint in fingerprints}) > 1:
-        return ["These runs differ in tokenizer, so their losses do not compare. On the same text, bits per byte do."]
-    if len({fingerprint["rows"] for fingerprint in fingerprints}) > 1:
-        return ["These runs differ in their validation sequences, so their validation figures do not compare exactly."]
-    return []
-
-
-def _loss_charts(runs: list[RunSummary]) -> Iterator[Chart]:
-    # With several runs, the colour stands for the run, so the title replaces the legend.
-    has_legend = len(runs) == 1
-    for x_key, x_label in _LOSS_X_LABELS.items():
-        lines = []
-        for run in runs:
-            for key, label in (("train/loss", "training"), ("val/loss", "validation")):
-                points = run.points(key, x_key)
-                if points:
-                    lines.append(Line(points, run.colour, label if has_legend else "", is_faint=key == "train/loss"))
-        if lines:
-            note = "" if has_legend else " (training faint)"
-            yield line_chart(f"Loss against {x_label}{note}", x_label, lines)
-
-
-def _metric_charts(runs: list[RunSummary]) -> Iterator[Chart]:
-    for key, title in _METRIC_TITLES.items():
-        lines = [Line(run.points(key), run.colour) for run in runs]
-        lines = [line for line in lines if line.points]
-        if lines:
-            yield line_chart(title, "steps", lines)
-
-
-def _breakdown_charts(runs: list[RunSummary]) -> Iterator[Chart]:
-    for breakdown in _BREAKDOWNS:
-        candidates = ((run, _breakdown_lines(run, breakdown)) for run in runs)
-        runs_with_lines = ((run, lines) for run, lines in candidates if lines)
-        for run, lines in itertools.islice(runs_with_lines, MAX_RUNS_PER_BREAKDOWN):
-            title = breakdown.title if len(runs) == 1 else f"{breakdown.title}: {run.name}"
-            marks = _rotation_steps(run) if breakdown.marks_rotations else []
-            yield line_chart(title, "steps", lines, marks[:MAX_MARKS])
-
-
-def _breakdown_lines(run: RunSummary, breakdown: _Breakdown) -> list[Line]:
-    colours = itertools.cycle(COLOURS)
-    lines = []
-    for key in dict.fromkeys(key for record in run.metrics for key in record):
-        match = re.fullmatch(breakdown.key_pattern, key)
-        if match:
-            lines.append(Line(run.points(key), next(colours), breakdown.label.format(match[1])))
-    return lines
-
-
-def _rotation_steps(run: RunSummary) -> Sequence[int]:
-    """The steps at which the `moe` family moved on to train another expert."""
-    period = run.settings.get("model.rotation_steps")
-    return range(period, run.metrics[-1]["step"], period) if period else []
+def _usual_settings(runs: Sequence[RunSummary], keys: Sequence[str]) -> dict[str, str]:
+    """The value of each setting that most of the runs with that setting share, as text."""
+    usual = {}
+    for key in keys:
+        counts = Counter(printable(cell(run.settings[key])) for run in runs if key in run.settings)
+        value, count = counts.most_common(1)[0]
+        if count > counts.total() / 2:
+            usual[key] = value
+    return usual
 
 
 def _sweep_section(sweep: SweepFolder) -> dict[str, Any]:
-    return {"name": sweep.place.name, "rows": sweep.rows(), "charts": list(_sweep_charts(sweep))}
-
-
-def _sweep_charts(sweep: SweepFolder) -> Iterator[Chart]:
-    """The trials' scores against each setting that was searched."""
-    scored = [(trial, trial.score) for trial in sweep.trials if trial.score is not None]
-    if not scored:
-        return
-    first_trial, _ = scored[0]
-    for key in first_trial.values:
-        points = [ScatterPoint(trial.values[key], score, trial.status == "completed") for trial, score in scored]
-        note = "" if all(point.is_filled for point in points) else " (hollow: ended early)"
-        yield scatter_plot(f"{sweep.metric} against {key}{note}", key, points)
+    trials = {trial.name: trial for trial in sweep.trials}
+    rows = sweep.rows()
+    for row in rows:
+        trial = trials[row["trial"]]
+        if trial.score is not None:
+            partial = "" if trial.status == "completed" else PARTIAL_MARK
+            lossy = LOSSY_MARK if trial.lost_fraction else ""
+            row[sweep.metric] = f"{cell(trial.score)}{partial}{lossy}"
+        for column in ("parameters", "flops"):
+            row[column] = short(row[column]) if row[column] else None
+    columns = [column for column in rows[0] if any(cell(row.get(column)) for row in rows)] if rows else []
+    return {
+        "name": sweep.place.name,
+        "columns": columns,
+        "rows": rows,
+        "charts": list(report_charts.sweep_charts(sweep)),
+    }

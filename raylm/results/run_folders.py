@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple, TypeVar
 
+import yaml
+
 from raylm.artifacts import run, sweep_folder
 from raylm.artifacts.cache_users import ENTRY_NAME
 from raylm.errors import RaylmError, UserError
@@ -17,7 +19,7 @@ R = TypeVar("R")
 MAX_DEPTH = 4  # The levels of subfolders that are searched. Without a limit, a home folder would take minutes.
 PARALLEL_REQUESTS = 16
 # What reading a folder raises if its files are missing, cut short, or hold values of the wrong kind.
-DAMAGE = (RaylmError, OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
+DAMAGE = (RaylmError, OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, yaml.YAMLError)
 
 _RUN_FILES = {run.RECORD, "config.yaml", "metrics.jsonl", "checkpoints", "report.json", "attempt.json", LOCK}
 _SWEEP_FILES = {sweep_folder.RECORD, sweep_folder.TRIALS_TABLE, "trial-000", "attempt.json", LOCK}

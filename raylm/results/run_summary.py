@@ -1,72 +1,143 @@
 """What the report shows of one run, read once from its folder."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import yaml
 
 from raylm.artifacts.metrics_log import read_records
-from raylm.artifacts.run import Run
+from raylm.artifacts.run import DATA_KEY, FINGERPRINT_KEY, Run
+from raylm.results.status import StatusRow
 from raylm.settings.section import flatten
-from raylm.terminal import duration, short
+from raylm.terminal import cell, duration, short
 
 MAX_SAMPLES = 3
+# A spike is a training loss that is this many times the highest of the few records before it.
+SPIKE_RATIO = 1.25
+SPIKE_BASELINE_RECORDS = 5
+PARTIAL_MARK = "*"
+LOSSY_MARK = "†"
+
+Point = tuple[float, float]
 
 
-@dataclass(frozen=True)
+class Fingerprint(NamedTuple):
+    """Two runs' validation losses compare if these hashes are equal."""
+
+    tokenizer: str
+    sequences: str
+
+
+@dataclass(frozen=True, eq=False)
 class RunSummary:
     name: str
-    colour: str
-    status: str
-    record: dict[str, Any]  # From run.json.
+    state: StatusRow
+    fingerprint: Fingerprint
+    data_identity: str
     settings: dict[str, Any]  # From config.yaml, by dotted key.
     metrics: list[dict[str, Any]]
     samples: list[dict[str, Any]]  # The last few.
-    report: dict[str, Any]
+    report: dict[str, Any]  # By dotted key.
 
     @classmethod
-    def read(cls, run: Run, name: str, colour: str, trial_status: str | None) -> Self:
-        """`trial_status` is for a trial of a sweep, which knows better than the run folder why the run ended."""
-        report = run.report
+    def read(cls, run: Run, name: str, state: StatusRow) -> Self:
+        record = run.record() or {}
         return cls(
             name=name,
-            colour=colour,
-            status=trial_status or report.get("status", "unfinished"),
-            record=run.record() or {},
+            state=state,
+            fingerprint=Fingerprint(record[FINGERPRINT_KEY]["tokenizer"], record[FINGERPRINT_KEY]["rows"]),
+            data_identity=record["identity"][DATA_KEY],
             settings=flatten(yaml.safe_load(run.config_file.read())),
-            metrics=run.metrics,
+            metrics=[line for line in run.metrics if isinstance(line, dict) and "step" in line],
             samples=read_records(run.samples_file)[-MAX_SAMPLES:],
-            report=report,
+            report=flatten(run.report),
         )
 
-    def points(self, key: str, x_key: str = "step") -> list[tuple[float, float]]:
+    @cached_property
+    def family(self) -> str:
+        return str(self.settings.get("model.family", "")).rpartition(":")[2]
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """The keys of the metrics log, in the order in which they first occur."""
+        return list(dict.fromkeys(key for record in self.metrics for key in record))
+
+    def points(self, key: str, x_key: str = "step") -> list[Point]:
         """One metric against another, from the metrics log."""
+        if key not in self.keys:
+            return []
         return [(record.get(x_key, 0), record[key]) for record in self.metrics if record.get(key) is not None]
+
+    def peaks(self, key: str) -> list[Point]:
+        """A metric's largest value in each interval, at its own step. An older log has only the logged steps' values."""
+        return [
+            (record.get(f"{key}_max_step", record["step"]), value)
+            for record in self.metrics
+            if (value := record.get(f"{key}_max", record.get(key))) is not None
+        ]
 
     def latest(self, key: str) -> Any:
         """A metric's last value, or None. report.json comes before the metrics log, since it covers whole splits."""
-        reported = flatten(self.report).get(key.replace("/", "."))
+        reported = self.report.get(key.replace("/", "."))
         if reported is not None:
             return reported
-        points = self.points(key)
-        return points[-1][1] if points else None
+        return next((record[key] for record in reversed(self.metrics) if record.get(key) is not None), None)
 
-    def table_row(self) -> dict[str, Any]:
-        """The run's row in the table at the top of the report. A cell that is not known is None."""
+    @property
+    def is_partial(self) -> bool:
+        """Whether its validation figures come from the log, and so from only `train.eval_rows` sequences."""
+        return "val.loss" not in self.report and "val/loss" in self.keys
+
+    @property
+    def lost_fraction(self) -> float:
+        return self.latest("val/lost_fraction") or 0.0
+
+    def rank(self) -> tuple[bool, bool, float]:
+        """A sort key among runs whose losses compare. A partial loss never ranks above one on the whole split."""
+        loss = self.latest("val/loss")
+        return loss is None, self.is_partial, loss or 0.0
+
+    def largest_spike(self) -> Point | None:
+        """The step and the value at which the training loss rose the most above the records before it."""
+        largest = None
+        largest_ratio = SPIKE_RATIO
+        peaks = self.peaks("train/loss")
+        for index in range(1, len(peaks)):
+            baseline = max(loss for _, loss in peaks[max(0, index - SPIKE_BASELINE_RECORDS) : index])
+            if baseline > 0 and peaks[index][1] / baseline > largest_ratio:
+                largest = peaks[index]
+                largest_ratio = peaks[index][1] / baseline
+        return largest
+
+    @cached_property
+    def cells(self) -> dict[str, str]:
+        """The run's row in the table at the top of the report. A cell that is not known is empty."""
         parameters = self.latest("parameters")
         tokens = self.latest("tokens")
         seconds = self.latest("perf/train_seconds")
         mfu = self.latest("utilisation") or self.latest("perf/utilisation")
+        spike = self.largest_spike()
+        steps = f"{self.state.step:,}"
+        if self.state.steps and self.state.steps != self.state.step:
+            steps += f" of {self.state.steps:,}"
+        partial = PARTIAL_MARK if self.is_partial else ""
+        lossy = LOSSY_MARK if self.lost_fraction else ""
         return {
-            "status": self.status,
-            "family": self.settings["model.family"].rpartition(":")[2],
-            "parameters": short(parameters) if parameters else parameters,
-            "steps": self.latest("step"),
-            "tokens": short(tokens) if tokens else tokens,
-            "training time": duration(seconds) if seconds else seconds,
-            "MFU": f"{mfu:.0%}" if mfu else mfu,
-            "validation loss": self.latest("val/loss"),
-            "unigram": self.latest("val/unigram_loss"),
-            "bits per byte": self.latest("val/bits_per_byte"),
-            "test loss": self.latest("test/loss"),
+            "status": self.state.status,
+            "validation loss": _marked(self.latest("val/loss"), partial),
+            "bits per byte": _marked(self.latest("val/bits_per_byte"), partial + lossy),
+            "unigram": _marked(self.latest("val/unigram_loss"), partial),
+            "test loss": cell(self.latest("test/loss")),
+            "largest spike": f"{spike[1]:.3g} at step {spike[0]:,}" if spike else "",
+            "family": self.family,
+            "parameters": short(parameters) if parameters else "",
+            "steps": steps,
+            "tokens": short(tokens) if tokens else "",
+            "training time": duration(seconds) if seconds else "",
+            "MFU": f"{mfu:.0%}" if mfu else "",
         }
+
+
+def _marked(value: float | None, marks: str) -> str:
+    return "" if value is None else f"{cell(value)}{marks}"

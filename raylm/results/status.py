@@ -23,6 +23,7 @@ from raylm.results.run_folders import DAMAGE, RunFolder
 from raylm.storage import Place
 
 UNREADABLE = "unreadable"
+NEED_A_NOTE = ("crashed", "diverged", UNREADABLE)  # The statuses whose reason is always shown.
 STARTING = "It is starting."
 STOPPED_EARLY = "The sweep stopped it early, since other trials scored better."
 # The end of a log is read in these sizes, until it holds an evaluation. The first is about a hundred records.

@@ -10,13 +10,12 @@ from rich.text import Text
 
 from raylm import terminal
 from raylm.results.run_folders import common_parent, name_within
-from raylm.results.status import UNREADABLE
+from raylm.results.status import NEED_A_NOTE, UNREADABLE
 from raylm.storage import Place
 from raylm.terminal import plural, printable, short
 
 HEADER = ("run", "status", "step", "loss", "val loss", "tokens/s", "left", "updated")
 STYLES = {"running": "green", "stopped": "yellow", "crashed": "red", "diverged": "red", UNREADABLE: "red"}
-_NEED_A_NOTE = ("crashed", "diverged", UNREADABLE)
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60))
 _LINES_BESIDE_THE_ROWS = 4  # The header, a blank line, and a summary that may take two lines.
 
@@ -93,7 +92,7 @@ def _cells(row: Row, name: str) -> list[Any]:
 
 
 def _notes(row: Row) -> Sequence[str]:
-    return [row["reason"]] if row["status"] in _NEED_A_NOTE else row["warnings"]
+    return [row["reason"]] if row["status"] in NEED_A_NOTE else row["warnings"]
 
 
 def _fraction(done: int | None, total: int | None, unit: str = "") -> str:
