@@ -114,7 +114,8 @@ def _describe_dataset(found: Dataset) -> str:
     files = [Place.of(source["path"]) for source in found.manifest.get("sources", [])]
     corpus = files[0] if len(files) == 1 else common_parent(files)
     tokens = sum(shard.tokens for shard in found.shards)
-    return f"{short(tokens)} tokens of {corpus.name if corpus else plural(len(files), 'file')}, {found.vocabulary.size:,} ids"
+    name = corpus.name if corpus else plural(len(files), "file")
+    return f"{short(tokens)} tokens of {name}, {found.vocabulary.size:,} ids"
 
 
 def _read_model(place: Place, sizes: dict[str, int]) -> Entry:

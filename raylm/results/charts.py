@@ -23,7 +23,7 @@ from raylm.terminal import cell, printable, short
 
 PALETTE = ["#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777", "#475569", "#65a30d"]
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
-_PALE_LIGHTNESSES = (0.58, 0.66, 0.74)
+_PALE_LIGHTNESSES = (0.54, 0.61, 0.68)
 
 # These limits were chosen for a figure of about 400 pixels in width.
 # Long lines are thinned to keep the page small, and the more so the more of them share a chart.
@@ -33,6 +33,9 @@ MIN_POINTS_PER_LINE = 100
 MAX_POINTS_WITH_MARKERS = 24
 MAX_LEGEND_ENTRIES = 10
 MAX_LINES_FOR_ONE_LEGEND_COLUMN = 4
+# A line stands apart if it is this many times as long, or as high, as the median line.
+LONG_LINE_RATIO = 5
+HIGH_LINE_RATIO = 2
 LOG_SCALE_RATIO = 20  # An axis is logarithmic if its values span more than this factor.
 
 _STYLE: Any = {
@@ -74,8 +77,13 @@ class Chart:
     svg: str
 
 
-def line_chart(title: str, x_label: str, lines: Sequence[Line], marks: Sequence[float] = ()) -> Chart:
-    """`marks` are x values at which to draw dashed vertical lines."""
+def line_chart(
+    title: str, x_label: str, lines: Sequence[Line], marks: Sequence[float] = (), *, crops: bool = False
+) -> Chart:
+    """`marks` are x values at which to draw dashed vertical lines.
+
+    With `crops`, a few lines that lie far above the others run off the top, and the title says how high they go.
+    """
     with _styled_axes(x_label) as axes:
         for mark in marks:
             axes.axvline(mark, color="#cbd5e1", linewidth=0.7, linestyle="--")
@@ -83,8 +91,14 @@ def line_chart(title: str, x_label: str, lines: Sequence[Line], marks: Sequence[
             _plot_line(axes, line, number, len(lines))
         if len(lines) <= MAX_LEGEND_ENTRIES and not any(line.css_class for line in lines):
             axes.legend(fontsize=8, ncols=1 if len(lines) <= MAX_LINES_FOR_ONE_LEGEND_COLUMN else 2)
-        axes.xaxis.set_major_formatter(FuncFormatter(_format_tick))
-        _fit_y_axis(axes, [y for line in lines for _, y in line.points])
+        _fit_x_axis(axes, lines)
+        values = [y for line in lines for _, y in line.points]
+        ceiling = _ceiling(lines) if crops else None
+        if ceiling is None:
+            _fit_y_axis(axes, values)
+        else:
+            _crop(axes, lines, ceiling)
+            title += f"; ▲ off the chart, up to {short(max(values))}"
         return Chart(title, _with_names(_to_svg(axes), lines))
 
 
@@ -149,6 +163,33 @@ def _plot_line(axes: Axes, line: Line, number: int, line_count: int) -> None:
         zorder=(2 if is_behind else 3) - number / line_count / 2,  # An earlier line is drawn above a later one.
         **style,
     )
+
+
+def _fit_x_axis(axes: Axes, lines: Sequence[Line]) -> None:
+    """Use a logarithmic axis where one long run would squeeze the others into a corner."""
+    ends = [line.points[-1][0] for line in lines]
+    if max(ends) > LONG_LINE_RATIO * statistics.median_high(ends) > 0:
+        axes.set_xscale("log", nonpositive="mask")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.xaxis.set_major_formatter(FuncFormatter(_format_tick))
+
+
+def _ceiling(lines: Sequence[Line]) -> float | None:
+    """The top of the ordinary lines, or None if no line lies far above them."""
+    tops = [max(y for _, y in line.points) for line in lines]
+    limit = HIGH_LINE_RATIO * statistics.median_high(tops)
+    return max(top for top in tops if top <= limit) if 0 < limit < max(tops) else None
+
+
+def _crop(axes: Axes, lines: Sequence[Line], ceiling: float) -> None:
+    floor = min(y for line in lines for _, y in line.points)
+    margin = (ceiling - floor or ceiling) / 20
+    axes.set_ylim(floor - margin, ceiling + margin)
+    axes.yaxis.set_major_formatter(FuncFormatter(_format_tick))
+    for number, line in enumerate(lines):
+        x, y = max(line.points, key=lambda point: point[1])
+        if y > ceiling:
+            axes.plot(x, ceiling + margin, "^", color=line.colour, clip_on=False, gid=f"line-{number}")
 
 
 def _fit_y_axis(axes: Axes, values: Sequence[float]) -> None:

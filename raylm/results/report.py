@@ -133,7 +133,7 @@ def _footnotes(runs: Sequence[RunSummary]) -> list[str]:
     if any(run.is_partial for run in runs):
         footnotes.append(
             f"{PARTIAL_MARK} A partial figure: the last evaluation of an unfinished run, on at most train.eval_rows "
-            "sequences. The unmarked figures are those of the final weights, on the whole split."
+            "sequences. It ranks after the unmarked figures, which score the final weights on the whole split."
         )
     if any(run.lost_fraction for run in runs):
         footnotes.append(

@@ -12,7 +12,7 @@ from raylm.results.comparability import Group, by_text
 from raylm.results.run_summary import LOSSY_MARK, RunSummary
 
 # These limits keep the page of a large sweep or a long run small.
-MAX_RUNS_PER_BREAKDOWN = 3
+MAX_RUNS_PER_BREAKDOWN = 6
 MAX_RUNS_WITH_TRAINING_LOSS = 4  # With more, the validation losses have their charts to themselves.
 MAX_MARKS = 200
 
@@ -63,7 +63,7 @@ def group_charts(group: Group, styles: Styles, in_full: bool) -> Iterator[Chart]
         if has_training_loss:
             yield from _chart(f"Loss against {x_label} (training faint)", x_label, [*validation, *training])
         else:
-            yield from _chart(f"Loss against {x_label} (validation)", x_label, validation)
+            yield from _chart(f"Loss against {x_label} (validation)", x_label, validation, crops=True)
 
     peaks = [replace(styles[run], points=run.peaks("train/loss")) for run in runs]
     yield from _chart(_peaks_title("Training loss", "train/loss", runs), "steps", peaks)
@@ -85,7 +85,7 @@ def shared_charts(groups: Sequence[Group], styles: Styles) -> Iterator[Chart]:
             replace(styles[run], points=run.points("val/bits_per_byte"), is_dashed=run.lost_fraction > 0)
             for run in runs
         ]
-        yield from _chart(title, "steps", lines)
+        yield from _chart(title, "steps", lines, crops=True)
 
     runs = list(styles)
     peaks = [replace(styles[run], points=run.peaks("train/grad_norm")) for run in runs]
@@ -94,11 +94,13 @@ def shared_charts(groups: Sequence[Group], styles: Styles) -> Iterator[Chart]:
     yield from _breakdown_charts(runs)
 
 
-def _chart(title: str, x_label: str, lines: Sequence[Line], marks: Sequence[float] = ()) -> Iterator[Chart]:
+def _chart(
+    title: str, x_label: str, lines: Sequence[Line], marks: Sequence[float] = (), *, crops: bool = False
+) -> Iterator[Chart]:
     """Yield a chart of those lines that have points, if any has."""
     lines = [line for line in lines if line.points]
     if lines:
-        yield line_chart(title, x_label, lines, marks)
+        yield line_chart(title, x_label, lines, marks, crops=crops)
 
 
 def _peaks_title(name: str, key: str, runs: Sequence[RunSummary]) -> str:

@@ -70,7 +70,7 @@ class RunSummary:
         return [(record.get(x_key, 0), record[key]) for record in self.metrics if record.get(key) is not None]
 
     def peaks(self, key: str) -> list[Point]:
-        """A metric's largest value in each interval, at its own step. An older log has only the logged steps' values."""
+        """A metric's largest value in each interval, at its own step. An older log has only the logged values."""
         return [
             (record.get(f"{key}_max_step", record["step"]), value)
             for record in self.metrics
@@ -129,7 +129,7 @@ class RunSummary:
             "bits per byte": _marked(self.latest("val/bits_per_byte"), partial + lossy),
             "unigram": _marked(self.latest("val/unigram_loss"), partial),
             "test loss": cell(self.latest("test/loss")),
-            "largest spike": f"{spike[1]:.3g} at step {spike[0]:,}" if spike else "",
+            "largest spike": f"{short(spike[1])} at step {spike[0]:,}" if spike else "",
             "family": self.family,
             "parameters": short(parameters) if parameters else "",
             "steps": steps,
