@@ -2,8 +2,10 @@
 
 import json
 import pkgutil
+import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -11,9 +13,10 @@ import torch
 import yaml
 
 import raylm
+from raylm.data.loader import BatchLoader
 from raylm.settings import recipe
 from raylm.settings.families import BUILT_IN_FAMILIES
-from tests.support import write_jsonl
+from tests.support import ROOT, write_jsonl
 
 QUICK = ["cluster.workers=0", "train.steps=2", "data.tokenizer=byte"]
 BAD_FILES = {
@@ -138,6 +141,91 @@ def test_prepare_shows_counts_and_sequences(cli):
     assert summary["end_id"] == 256
     assert Path(summary["path"], "manifest.json").exists()
     assert "one<|endoftext|>two<|endoftext|>" in cli(*words, "--show", 1).out
+
+
+def test_prepare_shows_what_a_step_trained_on(cli, workshop, monkeypatch):
+    trained_on = {}
+    batch = BatchLoader.batch
+
+    def remember(loader, step):
+        sequences = batch(loader, step)
+        trained_on[step + 1] = [ids.tolist() for ids in sequences]  # The log counts steps from 1.
+        return sequences
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BatchLoader, "batch", remember)
+        run = workshop.train()
+
+    for source, step in ((run.path, 1), (run.config_file, 12)):
+        shown = json.loads(cli("prepare", source, "--step", step, "--json").out)
+        assert shown["ids"] == trained_on[step]
+    assert [sequence.text for sequence in raylm.batch(run, step=12)] == shown["rows"]
+    assert shown["rows"][-1] in cli("prepare", run.path, "--step", 12).out
+
+    assert "numbered from 1 to 12" in cli("prepare", run.path, "--step", 13).err
+    assert "data.seed was 1337" in cli("prepare", run.path, "--step", 1, "data.seed=1").err
+    assert cli("prepare", run.path, "--step", 1, "--show", 1).status == 2
+
+
+def test_settings_can_be_written_as_flags(cli):
+    expected = cli("plan", "moe-tiny", "train.steps=7", "train.sample_prompt=-a=b", "--json").out
+    assert json.loads(expected)["steps"] == 7
+    assert cli("plan", "--train.steps", 7, "--json", "moe-tiny", "--train.sample_prompt", "-a=b").out == expected
+    assert cli("plan", "moe-tiny", "--json", "--train.steps=7").out == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("pretrain --train.stepz 3", "Did you mean train.steps?"),
+        ("prepare --train.stepz=3", "Did you mean train.steps?"),
+        ("check --train.stepz=3", "Did you mean train.steps?"),
+        ("sweep --sweep.trialz 3 gpt", "Did you mean sweep.trials?"),
+        ("sweep gpt --recipe gpt-tniy", "Did you mean gpt-tiny?"),
+        ("evaluate --data.path a.txt ./nowhere", "nowhere does not exist"),
+        ("pretrain --train.compile", "--train.compile needs a value"),
+        ("pretrain --train.compile train.steps=3", "--train.compile needs a value"),
+        ("pretrain --batch-size 3", "Did you mean --train.batch_size?"),
+        ("pretrain --recipe gpt-tiny", "as the first argument"),
+        ("pretrain --gpu H100", "It is a flag of plan."),
+        ("--json plan", "as in `raylm plan --json`"),
+        ("--train.steps=3 pretrain", "belongs after the command"),
+        ("plan gpu=H100", "Write --gpu=H100."),
+        ("generate run max_tokens=3", "Write --max-tokens=3."),
+        ("generate run --train.seed 3", "takes no settings"),
+        ("generate ./nowhere --prompt --train.seed", "nowhere does not exist"),
+    ],
+)
+def test_flags_are_read_as_settings_or_explained(cli, words, expected):
+    result = cli(*words.split())
+    assert result.status == 2
+    assert expected in result.err
+
+
+def test_the_version(cli):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert cli("--version") == (0, f"raylm {version}\n", "")
+    assert raylm.__version__ == version
+
+
+def test_the_quiet_mode_keeps_results_warnings_and_errors(cli, workshop, capsys):
+    Path("corpus").mkdir()
+    shutil.copy(workshop.corpus, "corpus")
+    Path("corpus/picture.png").write_text("")
+    recipe_file = workshop.recipe_file(changes={"data.path": "corpus", "train.steps": 1})
+
+    result = cli("pretrain", recipe_file, "-q")
+    assert "picture.png" in result.err
+    assert all(line.startswith("Warning: ") for line in result.err.splitlines())
+    assert "Trained" in result.out
+    assert "Unknown setting" in cli("--quiet", "pretrain", "train.stepz=1").err
+
+    with raylm.quiet():
+        raylm.pretrain(workshop.config(changes={"train.steps": 1}))
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert all(line.startswith("Warning: ") for line in printed.err.splitlines())
+    assert "is finished" in cli("pretrain", recipe_file).err
 
 
 def test_a_terminal_without_unicode_gets_escapes(monkeypatch):

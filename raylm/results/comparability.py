@@ -58,7 +58,13 @@ def group_runs(runs: Sequence[RunSummary]) -> tuple[list[Group], list[str]]:
 
 def by_text(groups: Sequence[Group]) -> list[list[Group]]:
     """Collect the groups that were validated on the same text, as far as their settings tell. Bits per byte compare."""
-    return _grouped(groups, lambda group: repr(_text_settings(group.runs[0])))
+    texts = []
+    for alike in _grouped(groups, lambda group: repr(_text_settings(group.runs[0]))):
+        # If the same settings for the tokenizer as well gave other data, then the files changed between the runs.
+        same_settings = _grouped([group.runs[0] for group in alike], _tokenizer_settings)
+        has_changed = any(len({run.data_identity for run in runs}) > 1 for runs in same_settings)
+        texts += _grouped(alike, lambda group: group.runs[0].data_identity) if has_changed else [alike]
+    return texts
 
 
 def _grouped(items: Sequence[Any], key: Callable[[Any], Hashable]) -> list[list[Any]]:
@@ -66,6 +72,10 @@ def _grouped(items: Sequence[Any], key: Callable[[Any], Hashable]) -> list[list[
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return list(groups.values())
+
+
+def _tokenizer_settings(run: RunSummary) -> Hashable:
+    return tuple(run.settings.get(key) for key in _TOKENIZER_SETTINGS)
 
 
 def _text_settings(run: RunSummary) -> dict[str, Any]:
