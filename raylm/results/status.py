@@ -3,22 +3,20 @@
 It only reads, and only small files and the end of each log, so it is quick and cannot disturb a run.
 """
 
-import json
 import math
 import os
 import re
 import statistics
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Any
 
 from raylm.artifacts import checkpoints
 from raylm.artifacts.run import RECORD, Run
 from raylm.artifacts.sweep_folder import SweepFolder, Trial
 from raylm.errors import UserError
 from raylm.results import run_folders
+from raylm.results.log_tail import LogTail, Record
 from raylm.results.run_folders import DAMAGE, RunFolder
 from raylm.storage import Place
 
@@ -26,11 +24,7 @@ UNREADABLE = "unreadable"
 NEED_A_NOTE = ("crashed", "diverged", UNREADABLE)  # The statuses whose reason is always shown.
 STARTING = "It is starting."
 STOPPED_EARLY = "The sweep stopped it early, since other trials scored better."
-# The end of a log is read in these sizes, until it holds an evaluation. The first is about a hundred records.
-TAIL_BYTES = (64 * 2**10, 2**20)
 _TIMES_THAT_RECUR = ("steps", "data", "evaluation", "saving")  # The time left does not count on further restarts.
-
-Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -101,16 +95,16 @@ def _run_row(run: Run) -> StatusRow:
     if record is None:
         raise UserError(f"{run.place / RECORD} is missing, or raylm did not write it.")
 
-    lines = _last_lines(run.metrics_file)
-    latest = _first_with("step", reversed(lines))
+    tail = LogTail(run.metrics_file)
+    latest = tail.last_with("step")
     row = StatusRow(
         path=run.path,
         kind="run",
         status=state.status,
         step=int(latest.get("step", 0)),
         steps=state.steps or record["identity"].get("train.steps"),
-        loss=_number(_first_with("train/loss", reversed(lines)), "train/loss"),
-        val_loss=_number(_first_with("val/loss", reversed(lines)), "val/loss"),
+        loss=_number(tail.last_with("train/loss"), "train/loss"),
+        val_loss=_number(tail.last_with("val/loss"), "val/loss"),
         tokens_per_s=_number(latest, "perf/tokens_per_s"),
         train_seconds=_number(latest, "perf/train_seconds"),
         updated=_modified(run.metrics_file) or state.started,
@@ -123,7 +117,7 @@ def _run_row(run: Run) -> StatusRow:
     step = max(row.step or 0, _last_checkpoint_step(run))
     seconds_left = None
     if state.status == "running" and row.steps and row.train_seconds:
-        earliest = _first_with("perf/train_seconds", lines)
+        earliest = tail.first_with("perf/train_seconds")
         seconds_left = _seconds_per_step(earliest, latest) * max(0, row.steps - step)
     return replace(row, step=step, seconds_left=seconds_left)
 
@@ -139,34 +133,6 @@ def _with_report(row: StatusRow, report: Record) -> StatusRow:
         tokens_per_s=_number(report, "tokens_per_s"),
         warnings=report.get("warnings", []),
     )
-
-
-def _last_lines(log: Place) -> list[bytes]:
-    """Return the end of a log. The first and the last line may be incomplete."""
-    try:
-        file = log.open()
-    except FileNotFoundError:
-        return []
-    with file:
-        size = file.seek(0, os.SEEK_END)
-        for count in TAIL_BYTES:
-            file.seek(max(0, size - count))
-            tail = file.read(count)
-            if count >= size or b'"val/loss"' in tail.partition(b"\n")[2]:
-                break
-    return tail.split(b"\n")
-
-
-def _first_with(key: str, lines: Iterable[bytes]) -> Record:
-    """Return the first whole record that has this key, or an empty one. Other lines are not parsed."""
-    quoted_key = f'"{key}"'.encode()
-    for line in lines:
-        if quoted_key in line:
-            with suppress(ValueError):
-                record = json.loads(line)
-                if isinstance(record, dict) and key in record:
-                    return record
-    return {}
 
 
 def _number(record: Record, key: str) -> float | None:
