@@ -60,30 +60,10 @@ def batch(recipe: Recipe | Run = DEFAULT, *overrides: Override, step: int) -> li
         overrides: As in `pretrain`.
         step: The step's number as in the metrics log, which counts from 1.
     """
-    return prepare_step(recipe, *overrides, step=step)[1]
+    from raylm.drivers.batches import prepare_step
 
-
-def prepare_step(recipe: Recipe | Run, *overrides: Override, step: int) -> tuple[Dataset, list[TrainedSequence]]:
-    """Do the work of `prepare` and of `batch` at once."""
-    from raylm.artifacts.run import RECORD, Run
-
-    run = recipe if isinstance(recipe, Run) else None
-    if isinstance(recipe, str | os.PathLike) and (Place.of(recipe) / RECORD).exists():
-        run = Run(Place.of(recipe))
-    if run:
-        recipe = str(run.config_file)
-        overrides = (*overrides, {"run.dir": run.path})
-    config = recipes.load(recipe, *overrides)
-    from raylm.cluster.session import Cluster
-    from raylm.data.loader import sequences_of_step
-    from raylm.drivers.jobs import JobBuilder
-
-    builder = JobBuilder.of(config)
-    with Cluster(config.cluster) as cluster:
-        job = builder.job(recipes.name_of(recipe), builder.prepare(cluster.map))
-    if job.run.record():
-        job.run.check(job.identity)  # With other data or settings, these would not be the sequences that it saw.
-    return job.dataset, sequences_of_step(job.dataset, job.config, job.shuffle_shards, step)
+    _, sequences = prepare_step(recipe, overrides, step)
+    return sequences
 
 
 def pretrain(recipe: Recipe = DEFAULT, *overrides: Override) -> Run:

@@ -122,7 +122,9 @@ def prepare(
 
 
 def _print_step(words: list[str], step: int, as_json: bool) -> None:
-    dataset, sequences = api.prepare_step(*words, step=step)
+    from raylm.drivers.batches import prepare_step
+
+    dataset, sequences = prepare_step(words[0], words[1:], step)
     if as_json:
         details = {
             "step": step,
@@ -262,7 +264,11 @@ def evaluate(
     if as_json:
         _print_json(result)
         return
-    metrics = {key: cell(value) for key, value in flatten(result).items() if value != {}}
+    values = flatten(result)
+    metrics = {key: cell(value) for key, value in values.items() if value != {}}
+    for key in metrics:
+        if key.endswith("bits_per_byte") and values.get(key.removesuffix("bits_per_byte") + "lost_fraction"):
+            metrics[key] += " (too low, since the tokenizer lost some of the text)"
     facts(metrics, result_console)
 
 
