@@ -28,7 +28,7 @@ def prepare_step(
 
     builder = JobBuilder.of(config)
     with Cluster(config.cluster) as cluster:
-        job = builder.job(name, builder.prepare(cluster.map))
+        job = builder.job(name, builder.prepare(cluster.map, name))
     if job.run.record():
         job.run.check(job.identity)  # With other data or settings, these would not be the sequences that it saw.
     return job.dataset, sequences_of_step(job.dataset, job.config, job.shuffle_shards, step)

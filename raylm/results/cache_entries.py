@@ -13,6 +13,7 @@ from pathlib import Path
 from raylm.artifacts import model_folder
 from raylm.artifacts.cache_users import ENTRY_NAME, USERS_FOLDER, User, noted_users
 from raylm.data import chunk_counts, dataset, tokenizer
+from raylm.data.build.builder import UNPACKED_FOLDER
 from raylm.data.build.packing import RECEIPTS_FOLDER
 from raylm.data.dataset import Dataset
 from raylm.results.run_folders import DAMAGE, common_parent, map_quickly
@@ -31,9 +32,15 @@ _BOOKKEEPING = re.compile(
     rf"{re.escape(LOCK)}|{re.escape(USERS_FOLDER)}/[0-9a-f]+\.json|([^/]+/)?{_DRAFT.pattern}"
     rf"|({RECEIPTS_FOLDER}|{chunk_counts.FOLDER})/[\d-]+\.json"
 )
-_SHARD = re.compile(rf"({'|'.join(dataset.SPLITS)})/\d{{6}}[\w-]*\.arrow")
+_UNFINISHED_WORK = re.compile(rf"({'|'.join(dataset.SPLITS)})/\d{{6}}[\w-]*\.arrow|{UNPACKED_FOLDER}/\d{{6}}.*")
 _DATASET_FILES = {dataset.MANIFEST, tokenizer.FILE}
-_MODEL_FILES = {model_folder.CONFIG, model_folder.WEIGHTS, model_folder.PROVENANCE, tokenizer.FILE, "published.json"}
+_MODEL_FILES = {
+    model_folder.CONFIG,
+    model_folder.WEIGHTS,
+    model_folder.PROVENANCE,
+    tokenizer.FILE,
+    model_folder.PUBLISHED,
+}
 
 
 @dataclass(frozen=True)
@@ -94,7 +101,7 @@ def _read_dataset(place: Place, sizes: dict[str, int]) -> Entry:
         was_being_prepared = LOCK in sizes or any(name.startswith(f"{RECEIPTS_FOLDER}/") for name in sizes)
         if not was_being_prepared:
             return Entry(place, "other", kept_because=NOT_OURS)
-        own_files = {tokenizer.FILE, *filter(_SHARD.fullmatch, sizes)}
+        own_files = {tokenizer.FILE, *filter(_UNFINISHED_WORK.fullmatch, sizes)}
         return Entry(place, "unfinished", size, "an interrupted preparation", _foreign_file(sizes, own_files))
 
     own_files = _DATASET_FILES | {shard.path for shard in found.shards}
