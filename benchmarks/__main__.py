@@ -20,6 +20,7 @@ NAMES = [
     "throughput",
     "overhead",
     "preparation",
+    "tokenizing",
     "early_stopping",
     "drill",
     "stores",

@@ -49,7 +49,7 @@ def run(bench: Bench) -> None:
     tokenizer_folder, _ = hub.download("openai-community/gpt2", "tokenizer.json")
     tokenizer = tokenizer_folder / "tokenizer.json"
     for name, size in INPUTS.items():
-        _write_input(bench.folder / name, _endless_json_lines(bench), size)
+        write_input(bench.folder / name, endless_json_lines(bench), size)
 
     variants = {name: partial(_prepare_with_raylm, bench, tokenizer, name) for name in INPUTS}
     variants["datatrove"] = partial(_prepare_with_datatrove, bench, tokenizer)
@@ -93,7 +93,7 @@ def _prepare_with_datatrove(bench: Bench, tokenizer: Path, round_number: int) ->
     return Result(command, _hash(np.fromfile(file, np.uint16) for file in files))
 
 
-def _endless_json_lines(bench: Bench) -> Iterator[bytes]:
+def endless_json_lines(bench: Bench) -> Iterator[bytes]:
     """Cut speeches and stories into documents, and repeat them forever. A leading number makes each one unique."""
     documents = []
     for name in ("sotu/sotu.jsonl.gz", "tinystories/stories.jsonl.gz"):
@@ -107,7 +107,7 @@ def _endless_json_lines(bench: Bench) -> Iterator[bytes]:
         yield f"{line_text}\n".encode()
 
 
-def _write_input(folder: Path, lines: Iterator[bytes], size: InputSize) -> None:
+def write_input(folder: Path, lines: Iterator[bytes], size: InputSize) -> None:
     folder.mkdir()
     bytes_per_file = size.total_bytes // size.files
     for number in range(size.files):
