@@ -15,7 +15,7 @@ from raylm.cluster.session import Cluster
 from raylm.drivers.jobs import JobBuilder
 from raylm.drivers.monitor import Monitor, data_facts, result_facts
 from raylm.drivers.stopping import locked_until_stopped
-from raylm.drivers.tracker import tracking
+from raylm.drivers.trackers.tracking import check_installed, tracking
 from raylm.errors import Diverged, RaylmError, Stopped
 from raylm.settings.config import Config
 from raylm.storage import storage_root
@@ -31,6 +31,7 @@ MAX_LISTED_DIFFERENCES = 4
 
 def pretrain(config: Config, name: str) -> Run:
     """Start the run that these settings describe, or resume it. `name` is the recipe's."""
+    check_installed(config)
     builder = JobBuilder.of(config)
     builder.check()
     facts({"Output": config.run.dir or storage_root() / "runs"})
@@ -68,18 +69,18 @@ def train_to_end(job: Job, fence: Fence, train: Train, listener: Listener, stop:
     """Train to the run's last step, or raise `Stopped` or `Diverged`. `fence` is that of the run folder's lock."""
     job = replace(job, fence=fence, started_at=time.time())
     job.run.open(job)
-    with job.run.attempt.recording_end(fence):
-        _train(job, train, listener, stop)
+    # The attempt's end is recorded first, since a tracker may take long to close.
+    with tracking(job, listener) as tracked_listener, job.run.attempt.recording_end(fence):
+        _train(job, train, tracked_listener, stop)
 
 
 def _train(job: Job, train: Train, listener: Listener, stop: threading.Event) -> None:
-    with tracking(job, listener) as tracked_listener:
-        try:
-            finished = train(job, tracked_listener, stop)
-        except Diverged as error:
-            with suppress(RaylmError):  # A storage error must not hide the divergence.
-                job.run.report_file.write_json({"status": "diverged", "reason": str(error)})
-            raise
+    try:
+        finished = train(job, listener, stop)
+    except Diverged as error:
+        with suppress(RaylmError):  # A storage error must not hide the divergence.
+            job.run.report_file.write_json({"status": "diverged", "reason": str(error)})
+        raise
     if not finished:
         checkpoints = [checkpoint for checkpoint in job.run.checkpoints.all() if checkpoint.manifest()]
         where = f"at step {checkpoints[-1].step:,}, with a checkpoint" if checkpoints else "before the first step"

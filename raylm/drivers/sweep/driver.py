@@ -28,6 +28,8 @@ from raylm.drivers.stopping import locked_until_stopped
 from raylm.drivers.sweep.datasets import Datasets
 from raylm.drivers.sweep.metric_names import check_metric, is_known, known_names
 from raylm.drivers.sweep.points import PendingPoint, measure_lost_text, pending_points, sweep_identity, trial_settings
+from raylm.drivers.trackers import mlflow_store
+from raylm.drivers.trackers.tracking import check_installed
 from raylm.errors import RaylmError, Stopped
 from raylm.settings import recipe
 from raylm.settings.config import seconds_in
@@ -46,6 +48,7 @@ def sweep(space: Space) -> SweepFolder:
         # Find mistakes in the user's own family now. `run.dir` is left out because it names a sweep, not a run.
         JobBuilder.of(recipe.load(base, {"run.dir": None})).check()
     check_metric(space)
+    check_installed(base)
     if base.run.dir:
         SweepFolder.check(Place.of(base.run.dir))
     facts({"Output": base.run.dir or storage_root() / "runs"})
@@ -133,6 +136,7 @@ def _tune(
     if resources.capacity_now is not None and not space.sweep.concurrency and concurrency < space.size:
         say("raylm does not know how far this cluster can grow. Set sweep.concurrency to try more points at a time.")
 
+    variables = mlflow_store.environment_for_trials() if "mlflow" in space.base.run.trackers else {}
     search = SweepSearch(
         points,
         folder,
@@ -140,6 +144,7 @@ def _tune(
         train=cluster.train_function(),
         on_trial_end=partial(_save_and_announce, folder),
         is_asked_to_stop=is_asked_to_stop,
+        variables=variables,
         may_be_misspelt=not is_known(space.metric, known_names(space.base.model.family)),
     )
     try:

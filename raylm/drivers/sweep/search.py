@@ -27,15 +27,20 @@ class SweepSearch:
         train: Train,
         on_trial_end: Callable[[Trial], None],
         is_asked_to_stop: Callable[[], bool],
+        variables: dict[str, str] | None = None,
         may_be_misspelt: bool = False,
     ) -> None:
-        """With `may_be_misspelt`, a trial that lacks the metric ends the sweep, unless another has a score."""
+        """`variables` are environment variables for the trials.
+
+        With `may_be_misspelt`, a trial that lacks the metric ends the sweep, unless another has a score.
+        """
         self.points = points
         self.folder = folder
         self.settings = settings
         self.train = train
         self.on_trial_end = on_trial_end
         self.is_asked_to_stop = is_asked_to_stop
+        self.variables = variables
         self.may_be_misspelt = may_be_misspelt
 
         self.trials_by_point_id: dict[str, list[Trial]] = {}
@@ -68,6 +73,7 @@ class SweepSearch:
             metric=self.folder.metric,
             train=self.train,
             may_stop_early=self.settings.early_stopping and is_first_seed,
+            variables=self.variables,
         )
 
     def on_result(self, point_id: str, result: Result) -> bool:

@@ -14,6 +14,7 @@ from raylm.artifacts.attempt import describe_error
 from raylm.artifacts.job import Job
 from raylm.artifacts.run import Run
 from raylm.artifacts.sweep_folder import NO_METRIC
+from raylm.cluster import environment
 from raylm.drivers.pretraining import Train, train_to_end
 from raylm.drivers.stopping import locked_until_stopped
 from raylm.errors import Diverged, RaylmError, Stopped, UserError
@@ -41,11 +42,20 @@ _STOP_POLL_SECONDS = 0.05
 class PointRunner:
     """Starts training as soon as it is created. It is the `RunningPoint` of `raylm.cluster.tuning`."""
 
-    def __init__(self, jobs: list[Job], *, metric: str, train: Train, may_stop_early: bool) -> None:
+    def __init__(
+        self,
+        jobs: list[Job],
+        *,
+        metric: str,
+        train: Train,
+        may_stop_early: bool,
+        variables: dict[str, str] | None = None,
+    ) -> None:
         """With `may_stop_early`, the first job waits at each evaluation for the decision whether to go on."""
         self.jobs = jobs
         self.metric = metric
         self.train = train
+        self.variables = variables or {}  # Environment variables to train with.
         self.stoppable_job = jobs[0] if may_stop_early else None
 
         self.results: queue.Queue[Result] = queue.Queue()
@@ -98,7 +108,10 @@ class PointRunner:
     def _run_trial(self, job: Job) -> Result:
         # If the sweep was killed and started again, this trial's earlier process may hold the lock for another moment.
         # That process may also have ended the trial without the sweep recording it; then there is a report already.
-        with locked_until_stopped(job.run.place, self.stop, locked_in_turn) as fence:
+        with (
+            environment.overriding(self.variables),
+            locked_until_stopped(job.run.place, self.stop, locked_in_turn) as fence,
+        ):
             if not job.run.report:
                 train_to_end(job, fence, self.train, lambda event: self._on_event(job, event), self.stop)
         return self._read_outcome(job)
