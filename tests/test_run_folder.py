@@ -11,6 +11,7 @@ import pytest
 import raylm
 from raylm.artifacts.attempt import KILLED, NOT_RECORDED
 from raylm.artifacts.run import Run
+from raylm.data.dataset import READING
 from raylm.drivers.pretraining import train_to_end
 from raylm.errors import Diverged, Stopped
 from raylm.storage import Place
@@ -45,7 +46,7 @@ def test_a_run_knows_its_length_and_data_from_the_start_and_how_it_ended(worksho
         train_to_end(job, fence, train, print, threading.Event())
     assert (job.run.state().status, job.run.state().reason) == (status, reason)
     assert bool(job.run.report) == (status == "diverged")
-    assert job.run.record()["reading"] == 2
+    assert job.run.record()["reading"] == READING
 
     job.run.open(job)  # This attempt records no end, like one that is killed.
     assert (job.run.state().status, job.run.state().reason) == ("crashed", KILLED)

@@ -19,6 +19,7 @@ from raylm.artifacts.sweep_folder import SweepFolder, Trial
 from raylm.cluster import tuning
 from raylm.cluster.resources import WorkerResources
 from raylm.cluster.session import Cluster, train_here
+from raylm.drivers.jobs import JobBuilder
 from raylm.drivers.sweep.datasets import Datasets
 from raylm.drivers.sweep.metric_names import check_metric
 from raylm.drivers.sweep.points import PendingPoint
@@ -29,7 +30,8 @@ from raylm.settings import space
 from raylm.storage import Place
 from raylm.training.step import TrainStep
 from tests.clusters import Command, Gates, raylm_command
-from tests.support import FAMILIES, ROOT, column, wait_until
+from tests.stored.misread import write_corpus
+from tests.support import FAMILIES, ROOT, column, sentences, wait_until, write_jsonl
 
 
 def space_file(workshop, search, family="gpt", changes=None, **other_sections):
@@ -413,7 +415,7 @@ def test_a_misspelt_metric_of_an_own_family_costs_one_trial_which_is_kept(worksh
 
 
 def failing_with(error):
-    def fail(*arguments):
+    def fail(*arguments, **options):
         raise error
 
     return fail
@@ -436,6 +438,53 @@ def test_a_failed_trial_has_its_whole_error_in_a_file(workshop, without_ray, mon
     with pytest.raises(RaylmError, match="the cause"):
         raylm.sweep(space_file(workshop, {"optim.lr": [0.01]}), "run.dir=out")
     assert str(error) in Path("out/trial-000/error.txt").read_text()
+
+
+def test_a_tokenizer_that_loses_text_is_marked_and_does_not_win(workshop, without_ray, cli):
+    import tokenizers
+
+    # This tokenizer has no unknown token, so it drops every character outside its alphabet.
+    alphabet = sorted(set("".join(sentences(40))))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({letter: id for id, letter in enumerate(alphabet)}, []))
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    tokenizer.save("lossy.json")
+    texts = [text + "Привет" * 20 for text in sentences(40)]
+    data = {"data.path": write_jsonl("a.jsonl", texts[:30]), "data.validation_path": write_jsonl("b.jsonl", texts[30:])}
+    file = space_file(workshop, {"data.tokenizer": ["byte", "lossy.json"]}, changes=SHORT | data)
+
+    result = cli("sweep", file, "run.dir=out")
+    whole, lossy = read_trials_csv()
+    assert float(lossy["val/bits_per_byte"]) < float(whole["val/bits_per_byte"])
+    assert (whole["data.tokenizer"], float(whole["text_lost"])) == ("byte", 0)
+    assert float(lossy["text_lost"]) > 0.5
+    assert yaml.safe_load(Path("out/best.yaml").read_text())["data"]["tokenizer"] == "byte"
+    assert "text_lost" in result.out
+    assert "rank behind the others" in result.err
+
+    alone = cli("sweep", file, "run.dir=alone", "search.data.tokenizer=[lossy.json]")
+    assert "its tokenizer lost text" in alone.out
+    assert Path("alone/best.yaml").read_text().startswith("# Warning: The tokenizer of trial-000 lost")
+    assert raylm.sweep(file, "run.dir=alone", "search.data.tokenizer=[lossy.json]")["text_lost"][0] > 0.5
+
+
+@pytest.mark.parametrize("folder", [["run.dir=out"], []])
+def test_a_sweep_of_the_first_release_goes_on_with_the_data_that_it_misread(
+    workshop, without_ray, monkeypatch, cli, folder
+):
+    data = write_corpus("splits") | {"data.seq_len": 4, "data.validation_fraction": 0.3}
+    file = space_file(workshop, {"optim.lr": [0.01, 0.003]}, changes=SHORT | data)
+    with monkeypatch.context() as patch:
+        patch.setattr(JobBuilder, "prepare", JobBuilder.prepare_as_first_release)
+        path = Path(raylm.sweep(file, *folder, "sweep.trials=1").attrs["path"])
+    record = json.loads((path / "sweep.json").read_text())
+    del record["reading"]
+    (path / "sweep.json").write_text(json.dumps(record))
+
+    result = cli("sweep", file, *folder)
+    assert result.status == 0, result.err
+    assert result.err.count("the data that it began with") == 1
+    assert raylm.Run(Place.of(path / "trial-001")).record()["identity"]["data"] == record["identity"]["data"]
 
 
 def test_a_sweep_keeps_what_the_user_put_into_its_folder(workshop, without_ray, cli):

@@ -45,10 +45,10 @@ def test_a_crash_and_a_resume_are_one_run_on_the_true_steps(workshop, monkeypatc
     config = workshop.config(changes=changes)
     real_step = TrainStep.step
 
-    def crash_after_15_steps(self, updates, step, *arguments):
+    def crash_after_15_steps(self, updates, step, *arguments, **options):
         if step == 15:
             raise ZeroDivisionError
-        return real_step(self, updates, step, *arguments)
+        return real_step(self, updates, step, *arguments, **options)
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(TrainStep, "step", crash_after_15_steps)
@@ -162,10 +162,10 @@ def test_tensorboard_and_mlflow_have_each_step_once(workshop, monkeypatch, mlflo
     tracked = changes | {"run.trackers": ["tensorboard", "mlflow"]}
     real_step = TrainStep.step
 
-    def crash_after_7_steps(self, updates, step, *arguments):
+    def crash_after_7_steps(self, updates, step, *arguments, **options):
         if step == 7:
             raise ZeroDivisionError
-        return real_step(self, updates, step, *arguments)
+        return real_step(self, updates, step, *arguments, **options)
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(TrainStep, "step", crash_after_7_steps)

@@ -35,7 +35,7 @@ VERSION = 1
 RECORD = "run.json"
 DATA_KEY = "data"  # The key of the data's hash in an identity.
 FINGERPRINT_KEY = "yardstick"  # The key of `Job.validation_fingerprint()` in run.json, as the format spells it.
-# The version of the rules by which files are read as documents, in run.json and sweep.json. Without the key, it is 1.
+# This is `raylm.data.dataset.READING`, which takes NumPy to import. Without the key, run.json and sweep.json mean 1.
 READING_KEY = "reading"
 READING = 2
 RUN_ID_DIGITS = 12

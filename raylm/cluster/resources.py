@@ -15,10 +15,11 @@ from typing import Self
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
+from raylm.artifacts.job import Job
 from raylm.cluster import internals
 from raylm.cluster.internals import NodeType
 from raylm.errors import UserError
-from raylm.settings.config import ClusterSettings, Config
+from raylm.settings.config import ClusterSettings
 from raylm.terminal import duration, plural
 
 FIRST_NOTICE_SECONDS = 2.0  # A shorter wait for resources is not worth a message.
@@ -131,9 +132,9 @@ class WorkerResources:
         capacity = self.capacity if self.capacity_now is None else self.capacity_now
         return max(1, capacity // self.max_workers)
 
-    def without_idle_workers(self, config: Config, notify: Callable[[str], None]) -> WorkerResources:
+    def without_idle_workers(self, job: Job, notify: Callable[[str], None]) -> WorkerResources:
         """Leave out the workers that would get no part of a batch, and say which setting would give them one."""
-        limit = config.worker_limit()
+        limit = job.config.worker_limit(job.depends_on_micro_batches)
         if self.max_workers <= limit.workers:
             return self
         notify(f"This run takes only {limit.workers} of {self.max_workers} workers, because {limit.reason}.")

@@ -85,7 +85,8 @@ class Cluster:
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any], /) -> Iterable[Any]:
         """Work like the built-in `map`, but in parallel if Ray is in use."""
-        if not self.uses_ray:
+        # One item gains nothing from a cluster on this machine, which takes seconds to start.
+        if not self.uses_ray or (self.is_private and len(items) == 1):
             return map(function, items)
         self.connect()
         from raylm.cluster.mapping import map_in_order

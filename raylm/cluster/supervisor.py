@@ -48,7 +48,7 @@ class AttemptResult:
 
 def supervise(job: Job, on_event: Listener, stop: threading.Event, resources: WorkerResources) -> bool:
     """Train on Ray Train workers. Return True when the run has reached its end, or False if `stop` was set first."""
-    resources = resources.without_idle_workers(job.config, notify=lambda text: on_event(Notice(text, is_warning=True)))
+    resources = resources.without_idle_workers(job, notify=lambda text: on_event(Notice(text, is_warning=True)))
     max_failures = job.config.cluster.max_failures
     failures = 0  # Counted since the last checkpoint, so that a long run survives any number of rare failures.
 

@@ -20,7 +20,7 @@ from raylm.errors import Diverged, RaylmError, Stopped
 from raylm.settings.config import Config
 from raylm.storage import storage_root
 from raylm.storage.lock import Fence
-from raylm.terminal import facts, say
+from raylm.terminal import facts, say, warn
 from raylm.training.events import Listener
 
 # Runs the training loop, here or on Ray workers. It returns True at the run's end, and False after a stop request.
@@ -38,7 +38,7 @@ def pretrain(config: Config, name: str) -> Run:
 
     with Cluster(config.cluster) as cluster:
         cluster.check()
-        dataset = builder.prepare(cluster.map)
+        dataset = builder.prepare(cluster.map, name)
         job = builder.job(name, dataset)
         facts(data_facts(dataset))
 
@@ -47,6 +47,10 @@ def pretrain(config: Config, name: str) -> Run:
         note_user(run.place, [dataset.place, *([job.origin.place] if job.origin else [])])
         if run.is_completed:
             say(f"The run {run.path} is finished; there is nothing to train.")
+            if config.train.profile:
+                warn("train.profile has no step to trace in a finished run. Choose another run.dir.")
+            if config.run.trackers:
+                warn("run.trackers has nothing to log in a finished run.")
         else:
             stop = threading.Event()
             with locked_until_stopped(run.place, stop) as fence, Monitor() as monitor:

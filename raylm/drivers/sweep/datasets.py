@@ -31,9 +31,10 @@ _VALIDATION_BYTES_TOLERANCE = 1 / 20
 class Datasets:
     """The prepared datasets of one sweep. Points with the same data settings share one."""
 
-    def __init__(self) -> None:
+    def __init__(self, as_first_release: bool = False) -> None:
+        self.as_first_release = as_first_release  # Whether to read the corpus as release 0.1.0 did.
         self.prepared: dict[str, Dataset] = {}
-        self.places: set[Place] = set()  # The datasets and initial weights that are in use.
+        self.builders: list[JobBuilder] = []  # The one that prepared each dataset.
 
     @property
     def first(self) -> Dataset:
@@ -43,20 +44,24 @@ class Datasets:
     def paths(self) -> list[str]:
         return sorted({dataset.path for dataset in self.prepared.values()})
 
+    @property
+    def places(self) -> set[Place]:
+        """The datasets and the initial weights that the sweep uses."""
+        origins = {builder.origin.place for builder in self.builders if builder.origin}
+        return origins | {dataset.place for dataset in self.prepared.values()}
+
     def get_or_prepare(self, builder: JobBuilder, mapper: Mapper = map) -> Dataset:
         data_settings = builder.config.data.model_dump_json(exclude=_LOADING_SETTINGS)
         key = f"{data_settings} {builder.config.train.init_from}"  # Initial weights bring their own tokenizer.
         if key not in self.prepared:
-            dataset = builder.prepare(mapper)
+            dataset = builder.prepare_as_first_release(mapper) if self.as_first_release else builder.prepare(mapper)
             if self.prepared and not _have_same_validation_split(dataset, self.first):
                 raise UserError(
                     "The searched data settings change the validation split, so the trials could not be compared. "
                     "Fix the split with data.validation_path, and search nothing that filters it."
                 )
             self.prepared[key] = dataset
-            self.places.add(dataset.place)
-            if builder.origin:
-                self.places.add(builder.origin.place)
+            self.builders.append(builder)
         return self.prepared[key]
 
     def prepare_all(self, space: Space, mapper: Mapper) -> None:

@@ -25,6 +25,7 @@ from raylm.artifacts.sweep_folder import (
 from raylm.cluster.session import Cluster
 from raylm.drivers.jobs import JobBuilder
 from raylm.drivers.stopping import locked_until_stopped
+from raylm.drivers.sweep.as_begun import prepare_datasets
 from raylm.drivers.sweep.datasets import Datasets
 from raylm.drivers.sweep.metric_names import check_metric, is_known, known_names
 from raylm.drivers.sweep.points import PendingPoint, measure_lost_text, pending_points, sweep_identity, trial_settings
@@ -55,8 +56,7 @@ def sweep(space: Space) -> SweepFolder:
 
     with Cluster(base.cluster, needs_ray=True) as cluster:
         cluster.check()
-        datasets = Datasets()
-        datasets.prepare_all(space, cluster.map)
+        datasets = prepare_datasets(space, cluster.map)
         space = datasets.with_comparable_metric(space)
         check_metric(space, datasets.first)
 

@@ -23,9 +23,14 @@ class PendingPoint(NamedTuple):
 
 def sweep_identity(space: Space, datasets: Datasets) -> dict[str, Any]:
     """Return what a resumed sweep must keep: the settings that are not searched, the space and the data."""
+    return {**settings_identity(space), DATA_KEY: datasets.first.identity}
+
+
+def settings_identity(space: Space) -> dict[str, Any]:
+    """Return the part of a sweep's identity that is known before its data is prepared."""
     base_identity = JobBuilder.of(space.base).identity()
     fixed_settings = {key: value for key, value in base_identity.items() if key not in space.search}
-    return {**fixed_settings, **space.definition(), DATA_KEY: datasets.first.identity}
+    return {**fixed_settings, **space.definition()}
 
 
 def trial_settings(config: Config) -> dict[str, Any]:
