@@ -131,6 +131,12 @@ def test_json_lines_under_another_name_are_not_stored_as_text(name, field):
     assert len(read(name, content, format="text")) == 1
 
 
+def test_indented_json_under_the_ending_of_json_lines():
+    content = json.dumps(TEXTS, indent=1)
+    assert "data.format=json" in error_message("a.jsonl", content)
+    assert read("a.jsonl", content, format="json") == TEXTS
+
+
 def test_a_setting_that_applies_to_no_file_is_named(capsys):
     write_jsonl("a.jsonl", ["a"])
     for option in ({"quoting": False}, {"header": False}, {"delimiter": ";"}, {"subset": "en"}):

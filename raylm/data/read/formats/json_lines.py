@@ -41,4 +41,7 @@ def parse(blocks: Iterable[str], reading: Reading) -> Iterator[Record]:
 
 
 def _invalid(problem: str, text: str) -> BadRecord:
-    return BadRecord("not valid JSON", f"this is not valid JSON ({problem})", text)
+    detail = f"this is not valid JSON ({problem})"
+    if text.strip() in ("[", "{"):
+        detail += ". If the file's values take several lines each, set data.format=json"
+    return BadRecord("not valid JSON", detail, text)
