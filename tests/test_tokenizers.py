@@ -267,6 +267,7 @@ def write_folder(files):
         ({"tokenizer_config.json": {"eos_token": None}, "special_tokens_map.json": {"eos_token": "<stop>"}}, 3),
         ({"tokenizer_config.json": {"eos_token": "<eos>"}, "special_tokens_map.json": {"eos_token": "<stop>"}}, 2),
         ({"tokenizer_config.json": {"eos_token": "<new>"}}, 4),
+        ({"config.json": {"format": "raylm model", "vocabulary": {"end_id": 3}}}, 3),
     ],
 )
 def test_the_end_token_is_the_declared_one(files, end_id):
@@ -274,6 +275,12 @@ def test_the_end_token_is_the_declared_one(files, end_id):
     assert tokenizer.from_name("folder").vocabulary.end_id == end_id
     assert tokenizer.from_name("folder/tokenizer.json").vocabulary.end_id == end_id
     assert FirstReleaseTokenizer.from_name("folder").vocabulary.end_id == 1
+
+
+def test_a_data_sets_tokenizer_keeps_its_end_token():
+    write_folder({"tokenizer_config.json": {"eos_token": "<stop>"}})
+    dataset = prepared(write_jsonl("a.jsonl", ["a b"]), tokenizer="folder")
+    assert tokenizer.from_name(dataset.path).vocabulary.end_id == 3
 
 
 def test_an_undeclared_end_token_is_a_special_one_if_possible():

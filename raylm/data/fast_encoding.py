@@ -20,7 +20,7 @@ from raylm.data.tokenizer_forms import Spec
 _CODE_POINTS = sys.maxunicode + 1
 _CHECKED_CODE_POINTS = 0x40000  # Unicode's planes 0 to 3. The higher ones hold no letters or digits so far.
 _MONGOLIAN_VOWEL_SEPARATOR = 0x180E  # It is white space to the regex engine of fastokens, but not to `tokenizers`.
-_LONG_S_CONTRACTION = "'ſ"  # A pattern that ignores case reads this as "'s" in `tokenizers`, but not in fastokens.
+_LONG_S = "ſ"  # A pattern that ignores case reads "'ſ" as "'s" in `tokenizers`, but not in fastokens.
 
 
 def _byte_of_symbol() -> dict[str, int]:
@@ -111,9 +111,14 @@ class _ByteLevelEncoder(Encoder):
         self._composes = tokenizer_forms.composes_characters(spec)
 
     def accepts(self, text: str) -> bool:
+        if self._missing_ascii and any(character in text for character in self._missing_ascii):
+            return False
         if text.isascii():  # This takes constant time.
-            return not any(character in text for character in self._missing_ascii)
-        return _LONG_S_CONTRACTION not in text and not self._is_declined.take(code_points(text)).any()
+            return True
+        if _LONG_S in text and f"'{_LONG_S}" in text:  # The search for one character is by far the quicker.
+            return False
+        points = code_points(text)
+        return not np.count_nonzero(self._is_declined.take(points[points >= 0x80]))
 
     def may_alter(self, text: str) -> bool:
         return self._composes and not text.isascii() and not unicodedata.is_normalized("NFC", text)

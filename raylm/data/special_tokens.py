@@ -12,23 +12,26 @@ END = "<|endoftext|>"
 
 # The end tokens of well-known tokenizers, in order of preference.
 COMMON_END_TOKENS = (END, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>", "<｜end▁of▁sentence｜>", "[SEP]")
-# The files beside a tokenizer.json in which `transformers` declares the end token, in order of preference.
-DECLARING_FILES = ("tokenizer_config.json", "special_tokens_map.json")
+# The files beside a tokenizer.json that can declare its end token, in order of preference. The first two are those of
+# `transformers`, and the others are those of raylm's model folders and data sets.
+DECLARING_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "manifest.json")
 
 
-def declared_end_token(folder: Place) -> str | None:
-    """The `eos_token` that the files in a tokenizer's folder declare, if they declare one."""
+def declared_end_token(folder: Place, backend: tokenizers.Tokenizer) -> str | None:
+    """The end token that the files in a tokenizer's folder declare, if they declare one."""
     for name in DECLARING_FILES:
         file = folder / name
         if not file.exists():
             continue
         try:
-            config = json.loads(file.read())
+            content = json.loads(file.read())
         except ValueError as error:
             raise UserError(f"{file} is not valid JSON ({error}). Mend it, or remove it.") from None
-        match config:
+        match content:
             case {"eos_token": str(token) | {"content": str(token)}} if token:
                 return token
+            case {"format": "raylm model" | "raylm data set", "vocabulary": {"end_id": int(end_id)}}:
+                return backend.id_to_token(end_id)
     return None
 
 

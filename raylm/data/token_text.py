@@ -1,13 +1,12 @@
 """The text that token ids stand for: decoding it, its length in bytes, and what it lacks of the original."""
 
 import re
-from collections import Counter
 from itertools import groupby
 
 import numpy as np
 import tokenizers
 
-from raylm.data.fast_encoding import BYTE_OF_SYMBOL
+from raylm.data.fast_encoding import BYTE_OF_SYMBOL, code_points
 
 # A model with byte fallback spells a character that it lacks with tokens of this form, one for each byte.
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
@@ -15,7 +14,7 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 def decode(backend: tokenizers.Tokenizer, ids: list[int]) -> str:
     """Decode with special tokens spelled out. An unfinished character becomes one U+FFFD, and spoils no other."""
-    text = backend.decode(ids, skip_special_tokens=False)
+    text = backend.decode_batch([ids], skip_special_tokens=False)[0]  # Unlike `decode`, this releases the GIL.
     if "\ufffd" not in text or not _decodes_byte_tokens(backend):
         return text
 
@@ -60,5 +59,8 @@ def lost_bytes(text: str, decoded: str) -> int:
     """
     if decoded in (text, " " + text):
         return 0
-    missing = Counter(text) - Counter(decoded)
-    return max(1, sum(len(character.encode()) * count for character, count in missing.items()))
+    characters, counts = np.unique(code_points(text), return_counts=True)
+    returned = np.sort(code_points(decoded))
+    returned_counts = returned.searchsorted(characters, side="right") - returned.searchsorted(characters)
+    missing = np.repeat(characters, np.maximum(counts - returned_counts, 0))
+    return max(1, len(missing.tobytes().decode("utf-32-le").encode()))

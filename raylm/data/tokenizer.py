@@ -199,9 +199,9 @@ class Tokenizer:
         ids = self._encode_with(self.backend, text)
 
         # Some models have the special tokens in their ordinary vocabulary too, and so form them from text.
-        unknown_token = self._special_tokens.get(self.vocabulary.unknown_id)
-        spells_unknown = unknown_token is not None and unknown_token in text and self.vocabulary.unknown_id in ids
-        if spells_unknown or self._is_reserved[ids].any():
+        unknown_id = self.vocabulary.unknown_id
+        spells_unknown = unknown_id in self._special_tokens and self._special_tokens[unknown_id] in text
+        if (spells_unknown and unknown_id in ids) or self._is_reserved[ids].any():
             return self._encode_with(self._backend_without_special_tokens, text)
         return ids
 
@@ -214,7 +214,7 @@ class Tokenizer:
         return np.concatenate([np.array(ids, np.uint32) for ids in encoded])
 
     @cached_property
-    def _special_tokens(self) -> dict[int | None, str]:
+    def _special_tokens(self) -> dict[int, str]:
         """The spelling of each special token, by id."""
         added = self.backend.get_added_tokens_decoder()
         return {token_id: added[token_id].content for token_id in sorted(added) if added[token_id].special}
@@ -223,7 +223,7 @@ class Tokenizer:
     def _is_reserved(self) -> np.ndarray:
         """For each id, whether no text may produce it. That holds for all special tokens but the unknown one."""
         is_reserved = np.zeros(self.vocabulary.size, bool)
-        is_reserved[list(self._special_tokens.keys() - {self.vocabulary.unknown_id})] = True
+        is_reserved[[token_id for token_id in self._special_tokens if token_id != self.vocabulary.unknown_id]] = True
         return is_reserved
 
     @cached_property
@@ -315,7 +315,7 @@ def from_file(file: Place, end_id: int | None = None) -> Tokenizer:
     backend = read_backend(file)
     end = None if end_id is None else backend.id_to_token(end_id)
     if end is None and file.name == FILE:
-        end = special_tokens.declared_end_token(file.parent)
+        end = special_tokens.declared_end_token(file.parent, backend)
     return Tokenizer.adapt(backend, end)
 
 
