@@ -1,5 +1,6 @@
 """Exporting models to transformers and the rwkv package, and importing published ones."""
 
+import json
 import os
 import re
 import subprocess
@@ -10,9 +11,10 @@ import pytest
 import torch
 
 import raylm
-from raylm.convert import rwkv_layout, transformers_layout
+from raylm.convert import export, rwkv_layout, transformers_layout
+from raylm.convert.local_paths import without_local_paths
 from raylm.errors import RaylmError, UserError
-from tests.support import assert_same_weights, column
+from tests.support import assert_same_weights, column, random_model
 
 TEXT = "12 the cat sees a dog. <|endoftext|>  my bird\nfollows that fox. " * 8
 SEQ_LEN = 64
@@ -27,10 +29,11 @@ def assert_nothing_was_written():
     [
         ("gpt", {"model.style": "gpt2", "model.vocab_multiple": 64}, True),
         ("gpt", {"model.rope_base": 321}, True),
+        ("gpt", {"model.qk_norm": True, "model.head_size": 6}, True),
         ("gpt", {"model.style": "modern", "model.logit_cap": 5, "data.tokenizer": "char"}, False),
         ("moe", {}, False),
     ],
-    ids=["gpt2", "llama", "modern", "moe"],
+    ids=["gpt2", "llama", "qwen3", "modern", "moe"],
 )
 def test_exports_load_in_transformers(workshop, cli, family, changes, is_tied):
     """Exporters tend to get three things wrong: tied weights after a resume, grouped heads, and the RoPE base."""
@@ -59,7 +62,7 @@ def test_exports_load_in_transformers(workshop, cli, family, changes, is_tied):
 
     assert "6 steps over 2,688 tokens of ` corpus.jsonl `" in Path("out/README.md").read_text()
     assert "exists already" in cli("export", run.path, "out").err
-    if theirs.config.model_type in ("gpt2", "llama"):  # These two can be imported again.
+    if theirs.config.model_type in ("gpt2", "llama", "qwen3"):  # These can be imported again.
         torch.testing.assert_close(raylm.load("out").logits(sequence), ours.logits(sequence))
 
 
@@ -104,6 +107,7 @@ def test_a_model_cards_example_runs_without_raylm(workshop, family):
         ("srcn", {}, "raylm.load"),
         ("moe", {"model.router_bias": "logit"}, "router_bias=logit"),
         ("gpt", {"model.logit_cap": 5}, "logit_cap"),
+        ("gpt", {"model.qk_norm": True, "model.qkv_bias": True}, "qk_norm"),
     ],
 )
 def test_what_cannot_be_expressed_is_refused(workshop, cli, family, changes, reason):
@@ -123,6 +127,69 @@ def test_a_wrong_export_is_not_published(workshop, monkeypatch):
     with pytest.raises(RaylmError, match="off by"):
         raylm.export(workshop.trained(), "out")
     assert_nothing_was_written()
+
+
+def test_an_export_has_the_keys_that_other_engines_read():
+    config, _ = transformers_layout.from_gpt(random_model(style="gpt2", seq_len=24))
+    assert config["n_ctx"] == 24
+
+    config, _ = transformers_layout.from_moe(random_model("moe", yarn_seq_len=16, yarn_factor=4.0, rope_base=500.0))
+    assert (config["scoring_func"], config["topk_method"], config["rope_theta"]) == ("sigmoid", "noaux_tc", 500.0)
+    assert config["rope_scaling"].items() >= {"rope_type": "yarn", "factor": 4.0}.items()
+
+
+def test_a_start_token_of_the_users_choice_is_exported(workshop):
+    from transformers import AutoTokenizer
+
+    run = workshop.train(changes={"model.start_id": 0, "data.tokenizer": "byte", "train.steps": 1})
+    raylm.export(run, "out")
+    assert AutoTokenizer.from_pretrained("out")("ab").input_ids == raylm.load(run).encode("ab") == [0, 97, 98]
+
+
+def test_an_exports_provenance_has_no_paths(workshop):
+    raylm.export(workshop.trained(), "out")
+    text = Path("out/provenance.json").read_text()
+    assert json.loads(text)["settings"]["data"]["path"] == "corpus.jsonl"
+    assert '"/' not in text
+
+    remote = {"path": ["s3://bucket/a.txt?endpoint_override=host/x", "hf://datasets/a/b"], "separator": "//"}
+    assert without_local_paths(remote) == {"path": ["a.txt", "hf://datasets/a/b"], "separator": "//"}
+
+
+@pytest.mark.parametrize("target", [".", "link", "link to nothing", "new disk"])
+def test_an_export_fills_an_empty_folder_and_does_not_replace_it(workshop, monkeypatch, target):
+    folder = Path("folder").absolute()
+    if target != "link to nothing":
+        folder.mkdir()
+    if target == ".":
+        monkeypatch.chdir(folder)
+    elif target == "new disk":
+        (folder / "lost+found").mkdir()
+        target = folder
+    else:
+        Path(target).symlink_to(folder)
+    inode = folder.stat().st_ino if folder.exists() else None
+
+    raylm.export(workshop.trained(), target)
+    assert Path(target, "config.json").samefile(folder / "config.json")
+    assert inode in (None, folder.stat().st_ino)  # A mount point could not be renamed.
+    assert not list(folder.parent.rglob(".draft*"))
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_an_export_keeps_what_appears_in_its_folder_meanwhile(workshop, monkeypatch, exists):
+    def write_notes(*arguments):
+        Path("out").mkdir(exist_ok=True)
+        Path("out/README.md").write_text("mine")
+        return "card"
+
+    if exists:
+        Path("out").mkdir()
+    monkeypatch.setattr(export, "model_card", write_notes)
+    with pytest.raises(UserError, match="exists already"):
+        raylm.export(workshop.trained(), "out")
+    assert {str(path) for path in Path().rglob("*")} == {"out", "out/README.md"}
+    assert Path("out/README.md").read_text() == "mine"
 
 
 def test_a_published_llama_is_continued(workshop):

@@ -30,6 +30,21 @@ def test_gpt_logits_match_transformers(style, changes):
 @pytest.mark.parametrize(
     "changes",
     [
+        {"rope_factor": 8.0, "rope_original_context": 100, "rope_low_freq_factor": 1.0, "rope_high_freq_factor": 4.0},
+        {"qkv_bias": True, "head_size": 6},
+        {"qk_norm": True, "bias": True},
+    ],
+    ids=["llama3", "qwen2", "qwen3"],
+)
+def test_options_of_the_llama_style_match_transformers(changes):
+    model, ids = random_model(seq_len=128, **changes), random_ids(2, 128)
+    theirs = in_transformers(*transformers_layout.from_gpt(model))
+    torch.testing.assert_close(model(ids), theirs(ids).logits, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
         {},
         {"router_bias": "none", "q_rank": 10, "route_scale": 1.5, "shared_experts": 2, "value_head_size": 20},
         {"yarn_seq_len": 16, "yarn_factor": 4.0, "yarn_mscale": 0.8, "rotary_head_size": 16, "shared_experts": 0},
