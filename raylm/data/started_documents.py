@@ -21,6 +21,7 @@ class StartedDocuments(DocumentChunks):
             counts.append((int(chunks.sum()), len(chunks)))
         super().__init__(reader, chunking, counts)
         self.start_id = start_id
+        self.positions = sum(shard.tokens for shard in reader.entries)  # The start id takes the last token's place.
 
     def __getitem__(self, index: int) -> np.ndarray:
         return np.insert(super().__getitem__(index), 0, self.start_id)
