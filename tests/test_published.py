@@ -20,6 +20,7 @@ from raylm.data.tokenizer import train_bpe
 from raylm.drivers.jobs import JobBuilder
 from raylm.errors import UserError
 from raylm.settings import recipe
+from raylm.storage import Place
 from tests.support import column, needing_the_hub, random_ids, random_model, sentences, write_jsonl
 
 TEXT = "the cat sees a dog."
@@ -130,6 +131,19 @@ def test_a_round_trip_keeps_the_type_the_named_templates_and_the_card():
     assert Path("out/ORIGINAL_README.md").read_text() == Path("published/README.md").read_text()
 
 
+@pytest.mark.slow
+def test_a_round_trip_through_an_object_store(s3):
+    publish()
+    Path("published/additional_chat_templates").mkdir()
+    Path("published/additional_chat_templates/tool_use.jinja").write_text("tools")
+    remote = str(Place.of(s3) / "round-trip")
+    raylm.export("published", remote)
+    with pytest.raises(UserError, match="exists already"):
+        raylm.export("published", remote)
+    raylm.export(remote, "out")
+    assert shown_by_transformers("out") == shown_by_transformers("published")
+
+
 def test_training_changes_only_the_weights(workshop):
     publish(dtype=torch.bfloat16)
     expected = shown_by_transformers("published")
@@ -228,9 +242,8 @@ def test_shorter_sequences_draw_a_warning_and_do_not_shorten_the_model(workshop,
 
 def test_a_published_qwen_learns(workshop):
     publish("qwen3", head_dim=16)
-    loss_before, loss_after = column(
-        raylm.pretrain(*continuing(workshop, "published", "train.eval_at_start=true")), "val/loss"
-    )
+    run = raylm.pretrain(*continuing(workshop, "published", "train.eval_at_start=true", "train.precision=bf16"))
+    loss_before, loss_after = column(run, "val/loss")
     assert loss_after < loss_before
 
 

@@ -21,7 +21,7 @@ from raylm.errors import UserError
 from raylm.settings.config import BUILT_IN_CORPUS, Config, DataSettings
 from raylm.settings.families import OwnSettings
 from raylm.storage import digest
-from raylm.terminal import say, warn
+from raylm.terminal import alert, warn
 
 VARIABLE = "RAYLM_TRUST"
 POLICIES = ("ask", "never", "always")
@@ -95,7 +95,7 @@ def _has_terminal() -> bool:
 
 
 def _agrees(question: str) -> bool:
-    say(f"{question} [y/N]")
+    alert(f"{question} [y/N]")
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 

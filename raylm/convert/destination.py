@@ -24,7 +24,8 @@ def check_is_free(target: Place) -> None:
     if not target.exists():
         return
     if target.is_folder():
-        names = os.listdir(target.path) if target.is_local else [child.name for child in target.children()]
+        with _explaining_failure(target):
+            names = os.listdir(target.path) if target.is_local else [child.name for child in target.children()]
         if all(name == "lost+found" or name.startswith(_DRAFT_PREFIX) for name in names):
             return
     raise UserError(f"{target} exists already. Choose a new folder, or an empty one.")
@@ -33,9 +34,15 @@ def check_is_free(target: Place) -> None:
 @contextmanager
 def filling(target: Place, seal: str) -> Iterator[Path]:
     """Yield an empty local folder. If the block succeeds, its content goes into the target, with `seal` last."""
+    fill = _filling_local if target.is_local else _filling_remote
+    with _explaining_failure(target), fill(target, seal) as draft:
+        yield draft
+
+
+@contextmanager
+def _explaining_failure(target: Place) -> Iterator[None]:
     try:
-        with _filling_local(target, seal) if target.is_local else _filling_remote(target, seal) as draft:
-            yield draft
+        yield
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise UserError(f"Cannot write {target}: {error.strerror}. Choose another folder.") from None
     except OSError as error:
@@ -51,6 +58,9 @@ def _filling_local(target: Place, seal: str) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
+        for file in _files_in(draft):
+            with file.open("rb") as handle:
+                os.fsync(handle.fileno())  # Otherwise a power cut could leave it empty under its final name.
         check_is_free(target)  # An export takes a while, and the user may have put something there since.
         if is_new:
             draft.rename(folder)
@@ -67,6 +77,9 @@ def _filling_remote(target: Place, seal: str) -> Iterator[Path]:
         draft = Path(scratch)
         yield draft
         check_is_free(target)
-        files = [file for file in draft.rglob("*") if file.is_file()]
-        for file in sorted(files, key=lambda file: file.name == seal):
+        for file in sorted(_files_in(draft), key=lambda file: file.name == seal):
             Place.of(file).copy_to(target / file.relative_to(draft).as_posix())
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [entry for entry in folder.rglob("*") if entry.is_file()]

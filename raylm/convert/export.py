@@ -123,9 +123,7 @@ def _write_for_transformers(
 def _check_tokenizer_in_transformers(
     folder: Path, tokenizer: Tokenizer, start_id: int | None, published: Published | None
 ) -> None:
-    import transformers
-
-    their_tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    their_tokenizer = _load_in_transformers("AutoTokenizer", folder)
     if published:
         return  # These are the original files, so it is enough that they load.
     probe = _TOKENIZER_PROBE if tokenizer.vocabulary.is_text else "0 0"
@@ -135,13 +133,19 @@ def _check_tokenizer_in_transformers(
 
 
 def _logits_in_transformers(folder: Path, token_ids: torch.Tensor) -> torch.Tensor:
+    # A published config may ask for an attention kernel that this machine lacks, or that would be downloaded.
+    their_model = _load_in_transformers("AutoModelForCausalLM", folder, dtype=torch.float32, attn_implementation="sdpa")
+    return their_model.eval()(token_ids).logits[0]
+
+
+def _load_in_transformers(class_name: str, folder: Path, **options: Any) -> Any:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    their_model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, trust_remote_code=False
-    )
-    return their_model.eval()(token_ids).logits[0]
+    try:
+        return getattr(transformers, class_name).from_pretrained(folder, trust_remote_code=False, **options)
+    except Exception as error:  # It raises many types for a published model's files, which raylm only passes on.
+        raise RaylmError(f"transformers could not load the export, so nothing was written. {error}") from error
 
 
 def _write_for_rwkv(folder: Path, model: Any, tokenizer: Tokenizer) -> None:
