@@ -207,7 +207,7 @@ def test_every_size_of_a_model_has_a_limit(family):
 
 @pytest.mark.parametrize("key", [*whole_number_keys(Filling), "repetition_penalty"])
 def test_every_size_in_sampling_has_a_limit(key):
-    with pytest.raises(UserError, match=f"{key}.*less than or equal"):
+    with pytest.raises(UserError, match=f"{key}.*at most"):
         Filling.checked({key: 10**12})
 
 
@@ -227,6 +227,11 @@ def test_a_product_of_sizes_has_a_limit(cli, settings):
     result = cli("plan", *settings.split())
     assert result.status == 2
     assert "limit" in result.err
+
+
+def test_a_list_for_a_users_family_has_a_limit():
+    with pytest.raises(UserError, match="contains itself"):
+        parse_model_settings({"family": "net.py:Net", "sizes": "[&a [*a]]"})
 
 
 def test_the_largest_published_shapes_are_within_the_limits():

@@ -20,7 +20,6 @@ from raylm.data.tokenizer import train_bpe
 from raylm.drivers.jobs import JobBuilder
 from raylm.errors import UserError
 from raylm.settings import recipe
-from raylm.storage import Place
 from tests.support import column, needing_the_hub, random_ids, random_model, sentences, write_jsonl
 
 TEXT = "the cat sees a dog."
@@ -136,7 +135,7 @@ def test_a_round_trip_through_an_object_store(s3):
     publish()
     Path("published/additional_chat_templates").mkdir()
     Path("published/additional_chat_templates/tool_use.jinja").write_text("tools")
-    remote = str(Place.of(s3) / "round-trip")
+    remote = s3("round-trip")
     raylm.export("published", remote)
     with pytest.raises(UserError, match="exists already"):
         raylm.export("published", remote)

@@ -58,7 +58,7 @@ def test_evaluate_scores_all_of_another_corpus(workshop, cli):
     result = json.loads(cli(*command, "--json").out)
     assert result["split"] == "all"
     assert result["targets"] == 140
-    assert result["counts"] == {"unknown tokens": 10}
+    assert result["counts"] == {"unknown tokens": 10, "bytes of text that the tokenizer dropped or altered": 20}
     assert "bits_per_byte" in cli(*command).out
 
 

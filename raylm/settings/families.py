@@ -20,6 +20,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import yaml
 from pydantic import ConfigDict, Field, model_validator
 
+from raylm.settings.parsing import FirstReleaseLoader, TooLarge
 from raylm.settings.section import Count, Fraction, Natural, NonNegative, Positive, Section, Share, Switch, suggestion
 
 # How the stream of tokens is cut into training sequences. docs/data.md describes each layout.
@@ -428,7 +429,10 @@ class OwnSettings(ModelSettings):
     @model_validator(mode="before")
     @classmethod
     def _infer_types_of_extra_keys(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: value if key in cls.model_fields else _infer_type(value) for key, value in values.items()}
+        try:
+            return {key: value if key in cls.model_fields else _infer_type(value) for key, value in values.items()}
+        except TooLarge as error:
+            raise ValueError(f"A setting of model.family={values.get('family')} cannot be read: {error}.") from None
 
     def layout(self, is_text: bool) -> SequenceLayout:
         return self.rows
@@ -450,7 +454,7 @@ def _infer_type(value: Any) -> Any:
         return float(value)
     if value.lower() in ("true", "false") or value.startswith("["):
         with suppress(yaml.YAMLError):
-            return yaml.safe_load(value)
+            return yaml.load(value, FirstReleaseLoader)
     return value
 
 
