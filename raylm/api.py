@@ -83,8 +83,9 @@ def pretrain(recipe: Recipe = DEFAULT, *overrides: Override) -> Run:
         Diverged: The loss or the gradient stopped being finite.
     """
     config = recipes.load(recipe, *overrides)
-    from raylm.drivers import pretraining
+    from raylm.drivers import earlier_runs, pretraining
 
+    config = earlier_runs.settings_as_begun(recipe, overrides, config)
     return pretraining.pretrain(config, recipes.name_of(recipe))
 
 
@@ -117,12 +118,13 @@ def check(*arguments: Recipe | Override) -> Check:
         arguments: Any number of recipes, and overrides, which apply to each of them.
     """
     overrides: list[Any] = [argument for argument in arguments if recipes.is_override(argument)]
+    changes = recipes.parse(overrides)
     named: list[Any] = [argument for argument in arguments if not recipes.is_override(argument)]
-    if not named and any(not key.startswith(_CHECKED_WITHOUT_RECIPE) for key in recipes.parse(overrides)):
+    if not named and any(not key.startswith(_CHECKED_WITHOUT_RECIPE) for key in changes):
         named = [DEFAULT]  # Any other setting has an effect only on a recipe that is measured.
 
-    configs = [(recipes.name_of(recipe), recipes.load(recipe, *overrides)) for recipe in named]
-    config = configs[0][1] if configs else recipes.load(DEFAULT, *overrides)
+    configs = [(recipes.name_of(recipe), recipes.load(recipe, changes)) for recipe in named]
+    config = configs[0][1] if configs else recipes.load(DEFAULT, changes)
     if any(other.cluster != config.cluster for _, other in configs):
         raise UserError("These recipes have different cluster settings. Check them one at a time.")
     from raylm.drivers.check import driver

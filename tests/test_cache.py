@@ -92,7 +92,7 @@ def test_sweeps_starting_runs_and_other_machines_keep_their_data():
 
 def test_a_run_that_starts_during_the_pruning_keeps_its_data(monkeypatch):
     dataset = new_dataset(0)
-    monkeypatch.setattr(pruning, "say", lambda message: note_user(Place.of("run"), [dataset.place]))
+    monkeypatch.setattr(pruning, "alert", lambda message: note_user(Place.of("run"), [dataset.place]))
     assert removed() == []
     assert dataset.first_damage() is None
 

@@ -13,17 +13,18 @@ import typer
 
 from raylm.cli import flags
 from raylm.cli.commands import app
-from raylm.cli.commands import recipe_first as _recipe_first
 from raylm.errors import RaylmError, Stopped
 from raylm.terminal import alert
 
-__all__ = ["_recipe_first", "app", "main"]
+__all__ = ["app", "main"]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and turn a `RaylmError` into a message and an exit status."""
-    # Treat SIGTERM like Ctrl-C, so that the code that cleans up runs in both cases.
+    # Treat SIGTERM and a lost terminal like Ctrl-C, so that the code that cleans up runs in each case.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Under nohup, it stays ignored.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Escape the characters that the output's encoding lacks, as Python already does on standard error.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -111,7 +111,10 @@ def prepare(
     from raylm.data.loader import first_sequences
     from raylm.drivers.monitor import data_facts
 
-    sequences = first_sequences(dataset, recipe.load(*words), show_count) if show_count else []
+    sequences = []
+    if show_count:
+        config = recipe.load(words[0], recipe.parse(words[1:], quietly=True))
+        sequences = first_sequences(dataset, config, show_count)
     if as_json:
         shown = {"rows": sequences} if show_count else {}
         _print_json(dataset.summary() | shown)
@@ -235,7 +238,7 @@ def status(
     if as_json:
         _print_json(rows)
     elif rows:
-        show(rows.for_terminal())
+        show(rows.for_terminal(result_console.width if result_console.is_terminal else None))
     else:
         where = ", ".join(folders) or storage_root() / "runs"
         say(f"There is no run or sweep in {where}. To look elsewhere, name a folder.")

@@ -50,9 +50,15 @@ def _tables(folders: Sequence[str]) -> Iterator[StatusTable]:
 
 
 def _redraw(tables: Iterator[StatusTable]) -> None:
-    with Live(console=result_console, auto_refresh=False) as live:
-        for table in tables:
-            live.update(_laid_out(table, result_console.height - 1), refresh=True)
+    table = next(tables)
+    try:
+        # On a screen of its own, a key press or a resize leaves no traces. The last table is printed again afterwards.
+        with Live(console=result_console, auto_refresh=False, screen=True) as live:
+            live.update(_laid_out(table, *result_console.size), refresh=True)
+            for table in tables:
+                live.update(_laid_out(table, *result_console.size), refresh=True)
+    finally:
+        show(_laid_out(table, result_console.width))
 
 
 def _print_changes(tables: Iterator[StatusTable], as_json: bool) -> None:
@@ -68,5 +74,5 @@ def _print_changes(tables: Iterator[StatusTable], as_json: bool) -> None:
         previous = table
 
 
-def _laid_out(table: StatusTable, height: int | None = None) -> RenderableType:
-    return table.for_terminal(height) if table else NOTHING_YET
+def _laid_out(table: StatusTable, width: int | None = None, height: int | None = None) -> RenderableType:
+    return table.for_terminal(width, height) if table else NOTHING_YET

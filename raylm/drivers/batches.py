@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from raylm.artifacts.run import RECORD, Run
+from raylm.drivers import earlier_runs
 from raylm.settings import recipe as recipes
 from raylm.settings.config import Config
 from raylm.settings.recipe import Override, Recipe
@@ -44,4 +45,5 @@ def _load(recipe: Recipe | Run, overrides: Sequence[Override]) -> tuple[Config, 
         run = Run(place.parent if place == Run(place.parent).config_file and not overrides else place)
         if (run.place / RECORD).exists():
             return recipes.load(str(run.config_file), *overrides, {"run.dir": run.path}), run.place.name
-    return recipes.load(recipe, *overrides), recipes.name_of(recipe)
+    config = recipes.load(recipe, *overrides)
+    return earlier_runs.settings_as_begun(recipe, overrides, config), recipes.name_of(recipe)

@@ -15,7 +15,7 @@ from raylm.results.cache_needs import find_users
 from raylm.results.run_folders import common_parent, name_within
 from raylm.storage import Place
 from raylm.storage.lock import Busy, locked
-from raylm.terminal import plural, printable, say, size
+from raylm.terminal import alert, plural, printable, size
 
 HEADER = ("entry", "size", "holds", "used by")
 MAX_USERS_LISTED = 3
@@ -54,10 +54,10 @@ class CacheTable(list[Row]):
         unused = [row for row in kept if row["unused"]]
         summary = f"{self._folder() or 'The cache'} holds {_total_size(kept)}."
         if removed:
-            return f"Removed {_total_size(removed)}. {summary}"
+            return f"Removed {_total_size(removed)}.\n{summary}"
         if unused:
-            return f"{summary} No known run needs {_total_size(unused)} of that, which --prune removes."
-        return f"{summary} There is nothing to remove."
+            return f"{summary}\nNo known run needs {_total_size(unused)} of that, which --prune removes."
+        return f"{summary}\nThere is nothing to remove."
 
 
 def _total_size(rows: Sequence[Row]) -> str:
@@ -83,9 +83,9 @@ def survey(cache: Place, run_folders: Sequence[Place], prune: bool) -> CacheTabl
     unused = [entry for entry in entries if rows[entry.place]["unused"]]
 
     if prune and unused:
-        say(f"Removing {plural(len(unused), 'folder')} that no known run needs:")
+        alert(f"Removing {plural(len(unused), 'folder')} that no known run needs:")
         for entry in unused:
-            say(f"  {entry.place} ({size(entry.bytes or 0)}, {entry.content})")
+            alert(f"  {entry.place} ({size(entry.bytes or 0)}, {entry.content})")
         for entry in unused:
             rows[entry.place] |= _remove(entry)
         kept_hashes = {hash for entry in entries if not rows[entry.place]["removed"] for hash in entry.shard_hashes}

@@ -121,6 +121,7 @@ def _add_run(needs: _Needs, run: Run) -> None:
     if record is None:
         raise UserError(f"{run.path} has no record.")
     _add_identity(needs, record["identity"])
+    needs.entry_names |= {Place.of(path).name for path in run.attempt.state().datasets}
     if run.config_file.exists():
         # A setting may name a file in an entry, as data.tokenizer can.
         needs.entry_names |= set(ENTRY_NAME.findall(run.config_file.read().decode()))

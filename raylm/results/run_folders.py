@@ -58,7 +58,7 @@ def find(place: Place, depth: int = MAX_DEPTH) -> list[RunFolder]:
             kind = _kind(folder, listing.names)
             if kind:
                 found.append(RunFolder(folder, kind))
-            elif not ENTRY_NAME.fullmatch(folder.name):
+            elif not _is_cache_entry(folder, listing.names):
                 subfolders += [folder / name for name in listing.folders if not name.startswith(".")]
         level = subfolders
     return sorted(found)
@@ -72,8 +72,13 @@ def _kind(folder: Place, names: set[str]) -> Literal["run", "sweep"] | None:
         return "run"
     if {"attempt.json", "config.yaml"} <= names:
         return "run"  # It has lost its run.json.
-    is_starting = LOCK in names and not ENTRY_NAME.fullmatch(folder.name) and _is_held(folder)
+    is_starting = LOCK in names and not _is_cache_entry(folder, names) and _is_held(folder)
     return "run" if is_starting else None
+
+
+def _is_cache_entry(folder: Place, names: set[str]) -> bool:
+    """A data set may have a great many shards, which are not worth listing."""
+    return bool(ENTRY_NAME.fullmatch(folder.name) and names & {LOCK, "manifest.json"})
 
 
 def _is_held(folder: Place) -> bool:

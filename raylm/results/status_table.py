@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from rich.console import Group
+from rich.table import Table
 from rich.text import Text
 
 from raylm import terminal
@@ -16,6 +17,8 @@ from raylm.terminal import plural, printable, short
 
 HEADER = ("run", "status", "step", "loss", "val loss", "tokens/s", "left", "updated")
 STYLES = {"running": "green", "stopped": "yellow", "crashed": "red", "diverged": "red", UNREADABLE: "red"}
+_MINOR_COLUMNS = ("updated", "val loss")
+_COLUMN_GAP = 2
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60))
 _LINES_BESIDE_THE_ROWS = 4  # The header, a blank line, and a summary that may take two lines.
 
@@ -30,8 +33,8 @@ class StatusTable(list[Row]):
         rows = [[*_cells(row, names[row["path"]]), " ".join(_notes(row))] for row in self]
         return terminal.html_table([*HEADER, "note"], rows)
 
-    def for_terminal(self, height: int | None = None) -> Group:
-        """Lay out the rows, their notes and a summary. If they do not fit `height` lines, the oldest are left out."""
+    def for_terminal(self, width: int | None = None, height: int | None = None) -> Group:
+        """Lay out the rows, their notes and a summary. To fit a screen, minor columns and the oldest rows give way."""
         names = self._names()
         rows = self if height is None else self._most_recent(max(1, height - _LINES_BESIDE_THE_ROWS))
         cells = [_cells(row, names[row["path"]]) for row in rows]
@@ -41,7 +44,8 @@ class StatusTable(list[Row]):
         if len(rows) < len(self):
             summary += f" Not shown: {plural(len(self) - len(rows), 'row')}."
         notes = [f"{names[row['path']].strip()}: {note}" for row in rows for note in _notes(row)]
-        return Group(terminal.table(HEADER, cells), Text(printable("\n".join(["", summary, *notes]))))
+        footer = Text(printable("\n".join(["", summary, *notes])), no_wrap=False, overflow="fold")
+        return Group(_fitted_table(cells, width), footer)
 
     def _most_recent(self, count: int) -> list[Row]:
         by_interest = sorted(self, key=lambda row: (row["status"] == "running", row["updated"] or ""), reverse=True)
@@ -69,6 +73,18 @@ class StatusTable(list[Row]):
                 parts.append(f"{plural(counts.total(), kind)} ({statuses})")
         parent = self._parent()
         return f"{', '.join(parts)} in {parent}." if parent else f"{', '.join(parts)}."
+
+
+def _fitted_table(rows: list[list[Any]], width: int | None) -> Table:
+    columns = {name: cells for name, *cells in zip(HEADER, *rows, strict=True) if any(cells)}
+    for name in _MINOR_COLUMNS:
+        needed = sum(max(map(len, [header, *cells])) + _COLUMN_GAP for header, cells in columns.items()) - _COLUMN_GAP
+        if width is not None and needed > width:
+            columns.pop(name, None)
+    grid = terminal.table(list(columns), zip(*columns.values(), strict=True))
+    for column in grid.columns[1:]:
+        column.no_wrap = True  # If it still does not fit, only the names are folded.
+    return grid
 
 
 def _cells(row: Row, name: str) -> list[Any]:
