@@ -4,5 +4,8 @@ Start with `model.py`, which holds the `Model` that `raylm.load` returns.
 
 - `finding.py` resolves the name that a user gives to a model folder.
 - `scoring.py` is `raylm evaluate`.
-- `report.py` is `raylm report`. It reads runs with `run_summary.py`, draws with `charts.py` and fills `report.html`.
+- `status.py` is `raylm status`. It finds runs with `run_folders.py`, and `status_table.py` lays out its rows.
+- `report.py` is `raylm report`. It reads runs with `run_summary.py`, groups them with `comparability.py`, chooses
+  charts with `report_charts.py`, draws them with `charts.py` and fills `report.html`.
+- `cache.py` is `raylm cache`. `cache_entries.py` says what a cache holds, and `cache_needs.py` who uses it.
 """
