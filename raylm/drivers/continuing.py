@@ -108,7 +108,7 @@ def _fixed_in_a_branch(identity: dict[str, Any]) -> dict[str, Any]:
 
 def began_with_other_weights(origin: ModelFolder) -> bool:
     """Whether the origin's run, or a run that it branched off, began with `train.init_from`."""
-    phase = origin.provenance
+    phase: dict[str, Any] | None = origin.provenance
     while phase:
         if phase.get("settings", {}).get("train", {}).get("init_from"):
             return True

@@ -11,6 +11,7 @@ from raylm.data.build.selection import Selection
 from raylm.data.dataset import HELD_OUT_SPLITS, SPLITS
 from raylm.data.read import files, splits, units
 from raylm.data.read.archives import Members, is_archive
+from raylm.data.read.files import FoundFiles
 from raylm.data.read.folder_rules import Search
 from raylm.data.read.inputs import File, Reading, TokenIds
 from raylm.data.read.units import Unit
@@ -84,7 +85,7 @@ class Corpus:
 
     def _given_held_out(self, name: str, source: Source, split: str) -> list[File]:
         """The files of `validation_path` or `test_path`. Of a folder with all its splits, only that split is meant."""
-        split_files = []
+        split_files: list[File] = []
         for path in _as_list(getattr(source, PATH_SETTINGS[split])):
             found = self._find(path, name, source, split)
             try:
@@ -94,7 +95,7 @@ class Corpus:
             split_files += divided.get(split, found.files)
         return split_files
 
-    def _divide(self, found: files.FoundFiles, name: str, source: Source) -> splits.Splits:
+    def _divide(self, found: FoundFiles, name: str, source: Source) -> splits.Splits:
         divided = splits.find(found, source.subset, by_names=source.find_splits is not False)
         self.passed_over |= divided.passed_over
         if divided.subset:
@@ -108,7 +109,7 @@ class Corpus:
             by_split[split] = _distinct([file for each in found for file in each.files])
         return _without_held_out_files(by_split)
 
-    def _find(self, path: str, name: str, source: Source, split: str) -> files.FoundFiles:
+    def _find(self, path: str, name: str, source: Source, split: str) -> FoundFiles:
         search = Search(
             key=_key(name, split),
             cache=self.cache,

@@ -28,7 +28,7 @@ LLM_C_TYPES = {20240520: RAW_TYPES["uint16"], 20240801: RAW_TYPES["uint32"]}
 class _Array(NamedTuple):
     dtype: np.dtype
     offset: int = 0  # The length of the file's header.
-    count: int | None = None  # The number of ids, if the header gives it.
+    length: int | None = None  # The number of ids, if the header gives it.
     row_length: int | None = None
 
 
@@ -82,7 +82,7 @@ def _describe_npy(file: File) -> _Array:
             f"{file.place} is an array of {dtype} with shape {shape}, but token ids are integers, in one dimension "
             "or in rows of C order. Save them like that."
         )
-    return _Array(dtype, offset, count=math.prod(shape), row_length=shape[1] if len(shape) == 2 else None)
+    return _Array(dtype, offset, length=math.prod(shape), row_length=shape[1] if len(shape) == 2 else None)
 
 
 def _describe_raw(file: File, vocab_size: int) -> _Array:
@@ -90,7 +90,7 @@ def _describe_raw(file: File, vocab_size: int) -> _Array:
         start = stream.read(LLM_C_HEADER_BYTES)
     words = np.frombuffer(start, "<i4", count=len(start) // 4).tolist()
     if len(start) == LLM_C_HEADER_BYTES and words[0] in LLM_C_TYPES:
-        return _Array(LLM_C_TYPES[words[0]], LLM_C_HEADER_BYTES, count=words[2])
+        return _Array(LLM_C_TYPES[words[0]], LLM_C_HEADER_BYTES, length=words[2])
     if file.format in RAW_TYPES:
         return _Array(RAW_TYPES[file.format])
 
@@ -106,8 +106,8 @@ def _describe_raw(file: File, vocab_size: int) -> _Array:
 
 def _check_complete(file: File, array: _Array, size: int) -> None:
     count, odd_bytes = divmod(size - array.offset, array.dtype.itemsize)
-    if odd_bytes or array.count not in (None, count):
-        expected = "a whole number of" if array.count is None else f"the {array.count:,}"
+    if odd_bytes or array.length not in (None, count):
+        expected = "a whole number of" if array.length is None else f"the {array.length:,}"
         raise UserError(f"{file.place} does not hold {expected} token ids of {array.dtype}. Fetch it again.")
 
 
