@@ -107,6 +107,14 @@ def test_what_the_first_release_stored():
     assert [rows["trial-000"][key] for key in ("kind", "status", "step")] == ["trial", "completed", 6]
 
 
+@pytest.mark.parametrize("length", [{"train.tokens": 2000}, {"train.epochs": 1.5}])
+def test_a_length_that_was_not_recorded_follows_from_the_log(workshop, length):
+    run = workshop.train(changes={"train.steps": None} | length, stop_at=2)
+    steps = run.state().steps
+    Path(run.path, "attempt.json").unlink()
+    assert raylm.status(run)[0]["steps"] == steps > 2
+
+
 def test_a_running_sweep(unfinished):
     shutil.copytree(STORED / "sweep", "sweep")
     record = json.loads(Path("sweep/sweep.json").read_text())

@@ -102,7 +102,7 @@ def _run_row(run: Run) -> StatusRow:
         kind="run",
         status=state.status,
         step=int(latest.get("step", 0)),
-        steps=state.steps or record["identity"].get("train.steps"),
+        steps=state.steps or _length_from_log(record["identity"], latest),
         loss=_number(tail.last_with("train/loss"), "train/loss"),
         val_loss=_number(tail.last_with("val/loss"), "val/loss"),
         tokens_per_s=_number(latest, "perf/tokens_per_s"),
@@ -120,6 +120,18 @@ def _run_row(run: Run) -> StatusRow:
         earliest = tail.first_with("perf/train_seconds")
         seconds_left = _seconds_per_step(earliest, latest) * max(0, row.steps - step)
     return replace(row, step=step, seconds_left=seconds_left)
+
+
+def _length_from_log(identity: Record, latest: Record) -> int | None:
+    """Return the steps of a run from the first release, which did not record them, by extrapolating its log."""
+    if identity.get("train.steps"):
+        return identity["train.steps"]
+    if identity.get("train.tokens"):
+        total, done = identity["train.tokens"], latest.get("tokens")
+    else:
+        total, done = identity.get("train.epochs", 1), latest.get("train/epochs")
+    # The rounding is that of `TrainSettings.step_count`.
+    return math.ceil(round(total * latest["step"] / done, 9)) if done else None
 
 
 def _with_report(row: StatusRow, report: Record) -> StatusRow:
