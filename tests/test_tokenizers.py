@@ -70,7 +70,8 @@ def test_truncation_padding_and_markers_are_off(customize, end_id):
 
 def test_unknown_tokens_are_counted():
     dataset = prepared(write_jsonl("a.jsonl", ["a b c"]), tokenizer=write_word_tokenizer(["?", "a"]))
-    assert dataset.manifest["counts"] == {"unknown tokens": 2}
+    lost = {"bytes of text that the tokenizer dropped or altered": len(" b c")}
+    assert dataset.manifest["counts"] == {"unknown tokens": 2, **lost}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
