@@ -313,7 +313,7 @@ def test_prefetching_keeps_the_order():
 
 @pytest.mark.slow
 def test_compiled_and_plain_runs_take_each_others_checkpoints(workshop):
-    changes = {"model.dropout": 0, "model.layers": 1, "train.batch_size": 8}
+    changes = {"model.layers": 1, "train.batch_size": 8}
     run = workshop.train(changes=changes | {"train.compile": True}, workers=2, stop_at=4)
     workshop.train(changes=changes, stop_at=8, run=run)
     workshop.train(changes=changes | {"train.compile": True}, workers=2, run=run)

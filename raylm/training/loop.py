@@ -77,7 +77,7 @@ class TrainingLoop:
         self.total_steps = self.loader.steps
         self.logger = logger
         self._watches_data = self.loader.map_shards()
-        _ = job.dataset.tokenizer  # Every checkpoint holds it, so it is read while the data set is sure to exist.
+        self.tokenizer = job.dataset.tokenizer  # Checkpoints need it, so it is read before its file can vanish.
         with checkpoint_to_resume(job, process_group, logger) as found:
             has_stored_weights = found is not None or job.origin is not None
             self.parallel = parallelize(job.blueprint, job.config, process_group, for_loading=has_stored_weights)
@@ -274,7 +274,7 @@ class TrainingLoop:
         if not (self.process_group.is_rank_zero or self.parallel.needs_lockstep):
             return
         prompt = self.config.train.sample_prompt
-        sample = partial(evaluation.sample, self.model, self.job.dataset.tokenizer, prompt, self.train_step.precision)
+        sample = partial(evaluation.sample, self.model, self.tokenizer, prompt, self.train_step.precision)
         with wall_time.spent_on(self.progress, "evaluation"):
             text = self.parallel.infer(sample)
         self.logger.log_sample({"step": self.progress.step, "val/loss": val_loss, "text": text})

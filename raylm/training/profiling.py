@@ -4,6 +4,7 @@ The trace is in Chrome's JSON format, which Perfetto opens. The split is compute
 """
 
 import json
+import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -25,6 +26,7 @@ PHASES = ("data", "forward", "backward", "exchange", "optimizer")
 PREFIX = "raylm/"  # It starts the names of raylm's own spans in a trace.
 WARMUP_STEPS = 3  # The first steps compile, choose fast paths and create the optimizer's state.
 MAX_STEPS = 100  # A step adds megabytes to a trace, all of which the profiler holds in memory.
+SILENT_LOG_LEVEL = "6"  # At any lower level, the profiler's library prints a line when it starts and stops.
 
 Span = tuple[float, float]  # A start and an end, in microseconds.
 TraceEvent = dict[str, Any]
@@ -77,6 +79,7 @@ class StepProfiler:
             yield
             return
         if self._profile is None:
+            os.environ.setdefault("KINETO_LOG_LEVEL", SILENT_LOG_LEVEL)
             activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if self._on_gpu else [ProfilerActivity.CPU]
             self._profile = profile(activities=activities, acc_events=True)
             self._profile.start()

@@ -17,6 +17,8 @@ BITS_PER_BYTE = "val/bits_per_byte"
 _OF_EVERY_FAMILY = (
     "val/loss val/unigram_loss val/accuracy val/targets step tokens "
     "train/loss train/grad_norm train/lr train/epochs train/*/epochs train/skipped_updates "
+    "train/loss_max train/loss_max_step train/grad_norm_max train/grad_norm_max_step "
+    "layers/*/weight_norm layers/*/grad_norm val/lost_fraction "
     "perf/tokens_per_s perf/utilisation perf/wall_utilisation perf/train_seconds perf/seconds/* "
     "perf/memory_bytes perf/peak_memory_bytes"
 )
