@@ -34,7 +34,7 @@ def _passes_trial(blueprint: Blueprint) -> bool:
     torch.default_generator.manual_seed(0)
     model = blueprint.build().train()
     for parameter in model.parameters():
-        parameter += WEIGHT_NOISE * torch.randn_like(parameter)
+        parameter.add_(torch.randn_like(parameter), alpha=WEIGHT_NOISE)
     generator = np.random.default_rng(0)
     batch = model.updates(_random_sequences(blueprint, generator), generator)[0]
 
