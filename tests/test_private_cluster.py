@@ -55,7 +55,7 @@ def test_ray_data_and_a_killed_worker_change_nothing(workshop):
 
 
 def test_a_run_begun_on_two_workers_goes_on_on_three_and_ends_in_process(workshop, cli):
-    """The first driver is killed during a save, and the second is stopped by Ctrl-C."""
+    """The first driver is killed during a save, and the second gets Ctrl-C and then loses its terminal."""
     gates = Gates(15, 25)
     changes = FORTY_STEPS | {"model.mlp_width": 6000}  # Wide enough for a save to take a moment.
     words = ["pretrain", workshop.recipe_file(changes=changes | gates.settings), "run.dir=out"]
@@ -80,6 +80,7 @@ def test_a_run_begun_on_two_workers_goes_on_on_three_and_ends_in_process(worksho
         gates.reached(25, 3, command)
         os.killpg(command.process.pid, signal.SIGINT)  # A terminal signals the whole process group.
         command.says("Stopping after a checkpoint")
+        os.killpg(command.process.pid, signal.SIGHUP)
         time.sleep(2)  # The request has to travel through the mailbox to the workers.
         gates.open(25)
         output = command.ends_with(130)

@@ -150,6 +150,28 @@ def test_a_grid_keeps_the_order_of_stored_sweeps_and_is_never_built(workshop, mo
     assert len(loaded_points) == 1
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("optim.lr: [yes, 0.1]", "should be a number"),
+        ("optim.lr: {uniform: [no, yes]}", "should be a number"),
+        ("optim.lr: {grid: [yes], times_recipe: true}", "must be numbers"),
+        ("optim.lr: [1e38]", "should be at most"),
+        ("optim.lr: &loop [*loop]", "space.yaml"),
+    ],
+)
+def test_a_space_file_is_read_as_strictly_as_a_recipe(text, expected):
+    Path("space.yaml").write_text(f"search:\n  {text}")
+    with pytest.raises(UserError, match=expected):
+        space.load("space.yaml")
+
+
+def test_a_space_file_means_what_was_typed():
+    Path("space.yaml").write_text("search:\n  train.steps: [0100, 2k]\nsearch:\n  train.seed: {integer: [010, 1k]}")
+    search = space.load("space.yaml").search
+    assert (search["train.steps"].grid, search["train.seed"].integer) == ([100, 2000], (10, 1000))
+
+
 def test_points_and_overrides(workshop):
     search = {
         "model": {"layers": [1, 2, 3]},
@@ -544,10 +566,18 @@ while ray.available_resources().get("CPU") != 4:
 @pytest.mark.ray
 def test_a_killed_sweep_goes_on_and_failing_trials_are_recorded(workshop, cli):
     """The sweep begins with an empty cache, so it has to prepare its data first."""
+    from mlflow import MlflowClient
+
     gates = Gates(15)
     changes = gates.settings | {"data.cache_dir": "cache", "train.checkpoint_every": 5, "wandb.project": "tests"}
     search = {"train.steps": [4, 20], "optim.lr": [0.01, 1e30], "model.heads": [4, 5]}
-    words = ["sweep", space_file(workshop, search, changes=changes), "run.dir=out", "sweep.seed=3"]
+    words = [
+        "sweep",
+        space_file(workshop, search, changes=changes),
+        "run.dir=out",
+        "sweep.seed=3",
+        "run.trackers=[tensorboard,mlflow]",
+    ]
     with raylm_command(*words) as command:
         gates.reached(15, 1, command)
         wait_until(lambda: Path("out/best.yaml").exists())
@@ -572,6 +602,14 @@ def test_a_killed_sweep_goes_on_and_failing_trials_are_recorded(workshop, cli):
     assert (best["train.steps"], best["optim.lr"]) == ("20", "0.01")
     assert yaml.safe_load(Path("out/best.yaml").read_text())["wandb"]["group"] == "out"
     assert list(Path("out", best["trial"]).glob("wandb/offline-run-*"))
+    assert list(Path("out", best["trial"]).glob("tensorboard/events.out.tfevents.*"))
+    tracked = MlflowClient(f"sqlite:///{Path.cwd()}/mlflow.db").search_runs(["1"], "tags.`raylm.sweep` = 'out'")
+    assert sorted(run.info.run_name for run in tracked) == sorted(f"out/{row['trial']}" for row in rows)
+    assert (
+        "not divisible"
+        in Path("out", next(row["trial"] for row in rows if row["status"] == "failed"), "error.txt").read_text()
+    )
+    assert not list(Path("out").glob(".draft-*"))
     assert raylm.pretrain("out/best.yaml", "wandb.project=null").report["val"]["loss"] == float(best["val/loss"])
 
     again = cli(*words)

@@ -13,14 +13,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from raylm.errors import UserError
 from raylm.settings import recipe as recipes
 from raylm.settings.config import Config, Time
-from raylm.settings.section import Count, Name, Natural, Section, flatten, nest, parse_brackets
+from raylm.settings.section import Count, Name, Natural, Section, flatten, nest, parse_brackets, parse_number
 
 Point = dict[str, Any]
+_Number = Annotated[float, BeforeValidator(parse_number)]
+_Integer = Annotated[int, BeforeValidator(parse_number)]
 
 KINDS = ("grid", "choice", "uniform", "log_uniform", "integer")  # The ways to give a dimension's values.
 DEFAULT_TRIALS = 8  # For a space that is not a pure grid.
@@ -44,11 +46,11 @@ class Dimension(Section):
     """A list of values, each of which is combined with the values of the other grids."""
     choice: list[Any] | None = None
     """A list of values to draw from at random."""
-    uniform: tuple[float, float] | None = None
+    uniform: tuple[_Number, _Number] | None = None
     """A range `[low, high]` to draw from uniformly."""
-    log_uniform: tuple[float, float] | None = None
+    log_uniform: tuple[_Number, _Number] | None = None
     """A range `[low, high]` to draw from uniformly on a logarithmic scale."""
-    integer: tuple[int, int] | None = None
+    integer: tuple[_Integer, _Integer] | None = None
     """A range `[low, high]` of whole numbers to draw from, including both ends."""
     times_recipe: bool = False
     """Treat the numbers as multiples of the recipe's own value, so that the space fits a recipe of any size."""
@@ -86,7 +88,7 @@ class Dimension(Section):
     def scaled(self, factor: float) -> Self:
         """Return this dimension with its numbers multiplied by `factor`. An integer factor gives integers."""
         (kind,) = self._given_kinds()
-        products = [float(multiple) * factor for multiple in getattr(self, kind)]
+        products = [float(parse_number(multiple)) * factor for multiple in getattr(self, kind)]
         if isinstance(factor, int):
             return self.checked({kind: [round(product) for product in products]})
         # Six significant digits turn a product such as 0.30000000000000004 into 0.3.
@@ -368,13 +370,12 @@ def _resolve_dimension(space: Space, key: str, dimension: Dimension) -> Dimensio
 
 def _scale_by_recipe(space: Space, key: str, dimension: Dimension) -> Dimension:
     factor = flatten(space.base.model_dump()).get(key)
-    error = UserError(f"search.{key} is in multiples of the recipe's value, which is {factor}. Set it.")
-    if not factor:
-        raise error
+    if not factor or not isinstance(factor, int | float):
+        raise UserError(f"search.{key} is in multiples of the recipe's value, which is {factor}. Set it to a number.")
     try:
         return dimension.scaled(factor)
-    except (TypeError, ValueError):  # The factor or one of the multiples is not a number.
-        raise error from None
+    except (TypeError, ValueError, OverflowError):
+        raise UserError(f"search.{key} has times_recipe, so its values must be numbers.") from None
 
 
 def _convert_value(space: Space, key: str, value: Any) -> Any:
@@ -382,7 +383,7 @@ def _convert_value(space: Space, key: str, value: Any) -> Any:
     try:
         config = space.config({key: value})
     except UserError as error:
-        is_invalid_by_itself = str(error).startswith(("Unknown setting", f"{key}={value} is not valid"))
+        is_invalid_by_itself = re.match(rf"Unknown setting|{re.escape(key)}=.* is not valid", str(error))
         if is_invalid_by_itself:
             raise UserError(f"search.{key}: {error}") from None
         # The value conflicts with another setting of the recipe, but may still work with other searched values.
