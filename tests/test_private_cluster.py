@@ -25,11 +25,12 @@ def listening_addresses(processes):
 
 def test_ray_data_and_a_killed_worker_change_nothing(workshop):
     """All paths are relative, and Ray has its default settings, so the sockets are those that a user would have."""
-    write_jsonl("large.jsonl", sentences(8000))  # Large enough to go through Ray Data.
-    changes = FORTY_STEPS | {"data.path": "large.jsonl", "data.validation_fraction": 0.005}
+    for seed in range(2):  # Only several files of this size go through Ray Data.
+        write_jsonl(f"large/{seed}.jsonl", sentences(4000, seed))
+    changes = FORTY_STEPS | {"data.path": "large", "data.validation_fraction": 0.005}
     gates = Gates(25)
     recipe = workshop.recipe_file(changes=changes | gates.settings)
-    words = ["data.path=large.jsonl", "data.cache_dir=cache", "run.dir=out", "cluster.workers=2", "cluster.threads=1"]
+    words = ["data.path=large", "data.cache_dir=cache", "run.dir=out", "cluster.workers=2", "cluster.threads=1"]
     with raylm_command("pretrain", recipe, *words, fast_ray=False) as command:
         victim, _ = gates.reached(25, 2, command)
         assert listening_addresses(command.processes()) == {"127.0.0.1"}

@@ -454,7 +454,7 @@ def test_a_full_disk_ends_the_sweep_and_fails_no_trial(workshop, without_ray, mo
     assert list(raylm.sweep(file, "run.dir=out")["status"]) == ["completed"] * 2
 
 
-@pytest.mark.parametrize("error", [KeyError("the cause"), RaylmError("Worker 0 failed.\nIts traceback\nthe cause")])
+@pytest.mark.parametrize("error", [KeyError("the cause"), RaylmError("Worker 0 failed.\nTraceback\nthe cause")])
 def test_a_failed_trial_has_its_whole_error_in_a_file(workshop, without_ray, monkeypatch, error):
     monkeypatch.setattr(TrainStep, "step", failing_with(error))
     with pytest.raises(RaylmError, match="the cause"):
@@ -604,7 +604,9 @@ def test_a_killed_sweep_goes_on_and_failing_trials_are_recorded(workshop, cli):
     assert list(Path("out", best["trial"]).glob("wandb/offline-run-*"))
     assert list(Path("out", best["trial"]).glob("tensorboard/events.out.tfevents.*"))
     tracked = MlflowClient(f"sqlite:///{Path.cwd()}/mlflow.db").search_runs(["1"], "tags.`raylm.sweep` = 'out'")
-    assert sorted(run.info.run_name for run in tracked) == sorted(f"out/{row['trial']}" for row in rows)
+    assert sorted(run.info.run_name for run in tracked) == sorted(
+        f"out/{row['trial']}" for row in rows if row["status"] != "failed"
+    )
     assert (
         "not divisible"
         in Path("out", next(row["trial"] for row in rows if row["status"] == "failed"), "error.txt").read_text()
@@ -624,8 +626,9 @@ def test_a_sweep_fails_if_all_its_trials_crash(workshop):
     Path("dying.py").write_text(
         "import os, torch\nclass Net(torch.nn.Embedding):\n"
         "    def __init__(self, vocab_size): super().__init__(vocab_size, vocab_size)\n"
-        "    def forward(self, ids): os._exit(1)\n"
+        "    def forward(self, ids): return os._exit(1) if torch.is_grad_enabled() else super().forward(ids)\n"
     )
     file = space_file(workshop, {"optim.lr": [0.1]}, "dying.py:Net", sweep={"seeds": 2})
     assert "No trial completed" in raylm_command("sweep", file, "run.dir=out", "cluster.max_failures=0").ends_with(1)
     assert [(row["status"], row["train.seed"]) for row in read_trials_csv()] == [("failed", "0"), ("failed", "1")]
+    assert "Its process died" in Path("out/trial-000-seed-0/error.txt").read_text()

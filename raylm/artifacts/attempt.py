@@ -18,6 +18,7 @@ from raylm.storage.lock import Fence, is_locked
 FILE = "attempt.json"
 KILLED = "Its process was killed, or its machine went down."
 NOT_RECORDED = "How it ended was not recorded."
+MAX_REASON_CHARACTERS = 1000
 
 Status = Literal["running", "stopped", "crashed", "diverged", "completed"]
 
@@ -95,4 +96,6 @@ def describe_error(error: Exception) -> str:
     """Put an error into one line. Its message may hold a worker's whole traceback, of which the end says the most."""
     message = str(error) if isinstance(error, RaylmError) else f"{type(error).__name__}: {error}"
     first_line, *other_lines = message.strip().splitlines() or [type(error).__name__]
-    return " ".join([first_line, *other_lines[-1:]])
+    is_traceback = any(line.startswith("Traceback") for line in other_lines)
+    shown = other_lines[-1:] if is_traceback else other_lines
+    return " ".join(line.strip() for line in [first_line, *shown])[:MAX_REASON_CHARACTERS]

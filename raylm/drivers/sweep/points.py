@@ -9,9 +9,11 @@ from raylm.artifacts.run import DATA_KEY
 from raylm.artifacts.sweep_folder import SweepFolder, Trial
 from raylm.drivers.jobs import JobBuilder
 from raylm.drivers.sweep.datasets import Datasets
+from raylm.drivers.sweep.trial import record_failure
 from raylm.errors import UserError
 from raylm.settings.config import Config
 from raylm.settings.space import Point, Space
+from raylm.storage.place import as_storage_error
 
 
 class PendingPoint(NamedTuple):
@@ -48,7 +50,7 @@ def pending_points(
     """Yield the points that have unfinished trials: first those that an earlier start left, then new ones.
 
     A new point is chosen only when it is asked for, so that Optuna can learn from the results up to then. A point whose
-    values do not go together is not yielded; its trials end as "invalid".
+    values do not go together is not yielded; its trials end as "invalid", or as "failed" if the family raises.
     """
     points = folder.points()
     for number in range(max(space.size, len(points))):
@@ -63,10 +65,16 @@ def pending_points(
 
         try:
             jobs = [_build_job(space, folder, datasets, trial) for trial in trials]
-        except UserError as error:
+        except Exception as error:  # Building a job runs the code of a user's own family.
+            if as_storage_error(error):
+                raise
             for trial in trials:
-                trial.status = "invalid"
-                trial.reason = str(error)
+                if isinstance(error, UserError):
+                    trial.status = "invalid"
+                    trial.reason = str(error)
+                else:
+                    trial.status = "failed"
+                    trial.reason = record_failure(folder.run(trial), error)
                 on_trial_end(trial)
             continue
         for trial, job in zip(trials, jobs, strict=True):

@@ -99,9 +99,7 @@ class PointRunner:
                 if storage_error:
                     self.results.put({"storage_error": str(storage_error)})
                     break
-                write_error(job.run, traceback.format_exc())
-                hint = "" if isinstance(error, UserError) else f" (see its {ERROR_FILE})"
-                outcome = {"status": "failed", "reason": describe_error(error) + hint}
+                outcome = {"status": "failed", "reason": record_failure(job.run, error)}
             self.results.put(self.progress | outcome)
         self.results.put({"done": True})
 
@@ -173,6 +171,12 @@ class PointRunner:
             "parameters": report["parameters"],
             "flops": report["flops"],
         }
+
+
+def record_failure(run: Run, error: Exception) -> str:
+    """Write the error's traceback into the trial's folder, and return the trial's reason."""
+    write_error(run, "".join(traceback.format_exception(error)))
+    return str(error) if isinstance(error, UserError) else f"{describe_error(error)} (see its {ERROR_FILE})"
 
 
 def write_error(run: Run, text: str) -> None:
