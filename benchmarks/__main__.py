@@ -23,6 +23,7 @@ NAMES = [
     "tokenizing",
     "early_stopping",
     "drill",
+    "status",
     "stores",
     "outage",
     "sharding",

@@ -64,6 +64,9 @@ def check_raylm_command(words, workshop):
     command = typer.main.get_command(command_line.app)
     words = [word for word in flags.normalize(words, command) if word not in flags.QUIET_FLAGS]
     name = words[0]
+    if name.startswith("-"):
+        assert name in [flag for option in command.params for flag in option.opts]
+        return
     arguments = parse_arguments(command, words)
     if name in ("pretrain", "prepare", "plan"):
         recipe.load(*commands.recipe_first(list(arguments["settings"])))
