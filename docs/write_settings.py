@@ -76,6 +76,7 @@ SECTIONS: dict[str, type[Section]] = {
     "`data.mixture.NAME`": config.Source,
     "`train`": config.TrainSettings,
     "`optim`": config.OptimSettings,
+    "`eval`": config.EvalSettings,
     "`cluster`": config.ClusterSettings,
     "`run`": config.RunSettings,
     "`wandb`": config.WandbSettings,

@@ -11,7 +11,7 @@ _home = Path(tempfile.mkdtemp(prefix="raylm-home-"))
 atexit.register(shutil.rmtree, _home, ignore_errors=True)
 (_home / "ray_bootstrap_config.yaml").write_text("{}")  # With this file, Ray probes no cloud's metadata address.
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
-for _name in [name for name in os.environ if name.startswith(("AWS_", "RAY_", "WANDB_", "RAYLM_"))]:
+for _name in [name for name in os.environ if name.startswith(("AWS_", "RAY_", "WANDB_", "MLFLOW_", "RAYLM_"))]:
     if _name != "RAYLM_VECTORS":
         del os.environ[_name]
 os.environ.update(
@@ -31,6 +31,7 @@ os.environ.update(
     GCE_METADATA_HOST="127.0.0.1:9",
     RAYLM_NODE_CACHE=str(_home / "node"),
     HF_UPDATE_DOWNLOAD_COUNTS="0",
+    MLFLOW_DISABLE_TELEMETRY="true",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     OMP_NUM_THREADS="1",

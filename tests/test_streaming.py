@@ -170,4 +170,4 @@ def test_shards_and_the_sample_stay_small_however_large_the_corpus(monkeypatch):
 def test_a_cap_on_tokens_keeps_the_units_of_a_huge_corpus_small():
     files = [File(Place(f"{os.sep}{number}.gz"), 10**7, 0, "jsonl") for number in range(10**5)]  # A terabyte.
     capped = Corpus(DataSettings(path="any", max_tokens=10**8), {"": {"train": files}}, {}, {})
-    assert max(unit.size for unit in capped.units(cuts_at_word_ends=True)) <= units.UNIT_BYTES
+    assert max(unit.size for unit in capped.units(fixed_tokenizer=None)) <= units.UNIT_BYTES

@@ -173,6 +173,8 @@ class DataSettings(Section):
     """The format of the files. By default each file's ending gives it."""
     field: FieldName = "text"
     """The field or column that holds a document. `a.b` reaches into nested records and into lists of them."""
+    prompt_field: FieldName | None = None
+    """The field or column that is read before `field`, but not scored."""
     delimiter: Delimiter | None = None
     """The character between the cells of a table. By default it is found among the comma, semicolon, tab and bar."""
     quoting: bool | None = None
@@ -359,6 +361,23 @@ class OptimSettings(Section):
     """The learning rate at the end of the run, as a fraction of the peak."""
     clip: NonNegative = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
+    average: Annotated[Fraction, Field(gt=0)] | None = None
+    """Also keep a moving average of the weights, with this decay for each step, such as 0.99."""
+
+
+def _as_list(value: Any) -> Any:
+    """Accept a single name in place of a list of them."""
+    value = parse_brackets(value)
+    return [value] if isinstance(value, str) else value
+
+
+class EvalSettings(Section):
+    """The downstream tasks that a model is scored on. They never change the weights."""
+
+    tasks: Annotated[list[Name], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """Task files in JSON Lines, or the names of lm-eval's tasks, which need the extra `tasks`."""
+    limit: Count | None = None
+    """Score at most this many items of each task."""
 
 
 def _default_from_environment(variable: str) -> Any:
@@ -401,12 +420,6 @@ class ClusterSettings(Section):
         return self
 
 
-def _as_list(value: Any) -> Any:
-    """Accept a single name in place of a list of them."""
-    value = parse_brackets(value)
-    return [value] if isinstance(value, str) else value
-
-
 class RunSettings(Section):
     """Where a run is stored and logged."""
 
@@ -445,6 +458,7 @@ class Config(Section):
     data: DataSettings = Field(default_factory=DataSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
     optim: OptimSettings = Field(default_factory=OptimSettings)
+    eval: EvalSettings = Field(default_factory=EvalSettings)
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)
     run: RunSettings = Field(default_factory=RunSettings)
     wandb: WandbSettings = Field(default_factory=WandbSettings)
