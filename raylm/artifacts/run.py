@@ -7,6 +7,7 @@ metrics.jsonl  the metrics log
 samples.jsonl  text that the model generated during training
 checkpoints/   a folder step-N for each checkpoint
 best/, final/  model folders
+average/       a model folder with the moving average of the weights, if `optim.average` is set
 report.json    the outcome, once the run has completed or diverged
 
 A run's identity maps each setting that determines the result to its value, and also holds a hash of the data.
@@ -83,6 +84,11 @@ class Run:
         return str(self.place / "final")
 
     @property
+    def average(self) -> str:
+        """The model folder with the averaged weights of the newest checkpoint. It needs `optim.average`."""
+        return str(self.place / "average")
+
+    @property
     def report(self) -> dict[str, Any]:
         """The content of report.json; empty until the run has completed or diverged."""
         return self.report_file.read_json() if self.report_file.exists() else {}
@@ -130,6 +136,8 @@ class Run:
             facts["Validation loss"] = f"{report['val']['loss']:.4f} (final weights, whole split)"
         else:
             facts |= _latest("Validation loss", "val/loss", records)
+        if report.get("average", {}).get("val"):
+            facts["Averaged weights"] = f"{report['average']['val']['loss']:.4f} (validation loss, whole split)"
         if report.get("test"):
             facts["Test loss"] = f"{report['test']['loss']:.4f} (best weights, whole split)"
         if Place.of(self.best).exists():

@@ -54,6 +54,7 @@ class ModelSettings(Section):
     # The keys that may change when training continues from existing weights. The others describe those weights.
     adjustable: ClassVar[frozenset[str]] = frozenset()
     unshardable_because: ClassVar[str | None] = None  # The reason why `train.parallel=fsdp` is refused, if it is.
+    unmaskable_because: ClassVar[str | None] = None  # The reason why `model.mask_documents` is refused, if it is.
 
     def continued(self, seq_len: int) -> Self:
         """Return the settings for continuing from weights that were trained on sequences of `seq_len`."""
@@ -161,8 +162,10 @@ class GPTSettings(ModelSettings):
     """Frequencies that complete more rotations than this within the original context are left unchanged."""
     start_id: Natural | None = None
     """The id of a start token, which the model reads before each document. A published model brings its own."""
+    mask_documents: Switch = None
+    """Let no position see an earlier document of its sequence; see [training](training.md#masking-documents)."""
 
-    adjustable = frozenset({"dropout"})
+    adjustable = frozenset({"dropout", "mask_documents"})
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -272,8 +275,10 @@ class MoESettings(ModelSettings):
     """Frequencies that complete fewer rotations than this within `yarn_seq_len` are divided by the whole factor."""
     yarn_mscale: Positive = 1.0
     """The strength of YaRN's correction to the attention's softmax scale."""
+    mask_documents: Switch = None
+    """Let no position see an earlier document of its sequence; see [training](training.md#masking-documents)."""
 
-    adjustable = frozenset({"balance", "balance_weight", "rotation_steps"})
+    adjustable = frozenset({"balance", "balance_weight", "rotation_steps", "mask_documents"})
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -323,6 +328,7 @@ class DenoiserSettings(ModelSettings):
     """The fraction of training sequences that have their end masked, instead of scattered positions."""
 
     adjustable = frozenset({"mask_rate_min", "mask_rate_max", "suffix_share"})
+    unmaskable_because = "each of its sequences holds only one document already"
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -367,8 +373,10 @@ class RWKV7Settings(ModelSettings):
     """The objective gains half of this coefficient times the square of each position's largest logit."""
     embedding_rows: Length | None = None
     """Pad the embedding and the head to this many rows, as some checkpoints do. The padding ids are never sampled."""
+    mask_documents: Switch = None
+    """Reset the state and the token shift before each document; see [training](training.md#masking-documents)."""
 
-    adjustable = frozenset({"logit_penalty"})
+    adjustable = frozenset({"logit_penalty", "mask_documents"})
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -408,6 +416,7 @@ class SRCNSettings(ModelSettings):
 
     adjustable = frozenset({"window"})
     unshardable_because = "it is one layer, whose synapses every sub-step needs whole"
+    unmaskable_because = "its neurons adapt their thresholds over all documents, and even from step to step"
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -488,7 +497,13 @@ def parse_model_settings(values: Any) -> Any:
         return values
     family = str(values.get("family", DEFAULT_FAMILY))
     if family in FAMILIES:
-        return FAMILIES[family].checked(values, "model")
+        settings_class = FAMILIES[family]
+        if "mask_documents" in values and settings_class.unmaskable_because:
+            raise ValueError(
+                f"model.family={family} has no model.mask_documents, because {settings_class.unmaskable_because}. "
+                "Leave it out."
+            )
+        return settings_class.checked(values, "model")
     if ":" in family:
         return OwnSettings.checked(values, "model")
     raise ValueError(
