@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from raylm.models.rows import is_prompted, target_mask
 from raylm.ops.cross_entropy import IGNORED
 
 # Named totals, such as a loss and a count. raylm adds them up over micro-batches and ranks, and they are divided only
@@ -40,7 +41,7 @@ class Batch:
         """Make a batch in which each token's target is the next token of its sequence.
 
         `rows` are sequences of token ids. Shorter ones are padded on the right: the inputs with the id `padding`, and
-        the targets with IGNORED.
+        the targets with IGNORED. The tokens of a prompt are inputs, and their targets are IGNORED too.
         """
         longest = max(len(sequence) for sequence in rows)
         tokens = np.full((len(rows), longest), IGNORED, np.int64)
@@ -49,6 +50,9 @@ class Batch:
 
         inputs = np.where(tokens[:, :-1] == IGNORED, padding, tokens[:, :-1])
         targets = tokens[:, 1:].copy()
+        for index, sequence in enumerate(rows):
+            if is_prompted(sequence):
+                targets[index, np.flatnonzero(~target_mask(sequence)[1:])] = IGNORED
         return cls(torch.from_numpy(inputs), torch.from_numpy(targets))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
