@@ -48,7 +48,9 @@ def adopt_architecture(config: Config, origin: ModelFolder) -> Config:
         _check_input_kind(config, origin)
 
     requested = config.model.model_dump(exclude_unset=True)
-    model = inherited.model_dump() | {key: value for key, value in requested.items() if value is not None}
+    # An unset key keeps the origin's value. But a switch that is turned off is None too, and must not be ignored.
+    changes = {key: value for key, value in requested.items() if value is not None or key in inherited.adjustable}
+    model = inherited.model_dump() | changes
     return Config.checked(config.model_dump(exclude_unset=True) | {"model": model})
 
 

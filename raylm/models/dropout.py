@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from raylm.models.layers import repeat_kv_heads
+
 LOW_32_BITS = 2**32 - 1
 GOLDEN_RATIO = 0x9E3779B9  # 2^32 over the golden ratio. Its multiples are spread evenly over the 32-bit numbers.
 HASH_MULTIPLIER = 0x45D9F3B  # From Thomas Mueller's integer hash. A 32-bit number times this fits into an int64.
@@ -32,25 +34,23 @@ def dropout(x: Tensor, p: float, training: bool, seeds: Tensor | None, site: int
     return x.masked_fill(is_dropped, 0) / (1 - p)
 
 
-def attend_with_dropout(q: Tensor, k: Tensor, v: Tensor, p: float, seeds: Tensor) -> Tensor:
+def attend_with_dropout(q: Tensor, k: Tensor, v: Tensor, p: float, seeds: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute causal attention with dropout on its weights. The shapes are those of `raylm.models.layers.attend`.
 
     torch's fused kernels cannot be given a mask for dropout, so the weights [batch, heads, length, length] are formed.
     The backward pass forms them again, so that only one layer's exist at a time.
     """
-    return checkpoint(_attend, q, k, v, p, seeds, use_reentrant=False)
+    return checkpoint(_attend, q, k, v, p, seeds, bias, use_reentrant=False)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, p: float, seeds: Tensor) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, p: float, seeds: Tensor, bias: Tensor | None) -> Tensor:
     _, length, heads, head_size = q.shape
-    queries_per_key = heads // k.shape[2]
-    if queries_per_key > 1:
-        k = k.repeat_interleave(queries_per_key, dim=2)
-        v = v.repeat_interleave(queries_per_key, dim=2)
+    k, v = repeat_kv_heads(k, v, heads)
 
     scores = (q / math.sqrt(head_size)).transpose(1, 2) @ k.permute(0, 2, 3, 1)
-    causal_bias = scores.new_full((length, length), -math.inf).triu(1)
-    weights = (scores + causal_bias).softmax(-1)
+    if bias is None:
+        bias = scores.new_full((length, length), -math.inf).triu(1)
+    weights = (scores + bias).softmax(-1)
     weights = weights.masked_fill(_dropped_elements(seeds, weights.shape, p), 0)
     attended = weights.to(v.dtype) @ v.transpose(1, 2)
     return attended.transpose(1, 2) / (1 - p)

@@ -29,11 +29,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raylm.errors import UserError
+from raylm.models.documents import Documents, document_starts, find_documents
 from raylm.models.dropout import attend_with_dropout, dropout, seeds_by_layer
 from raylm.models.family import TRAINING_FLOPS_PER_MULTIPLY_ADD, Family
 from raylm.models.layers import GatedMLP, RMSNorm, advance_cache, append_to_cache, attend
 from raylm.models.speedrun import BigramEmbedding, ResidualWeights, TokenShift
 from raylm.models.structures import Batch, Cache, Group, LayerCache, Outcome, State
+from raylm.ops import matmul_dtype
 from raylm.ops.cross_entropy import head_loss, soft_cap
 from raylm.ops.rms_norm import rms_norm
 from raylm.ops.rotary import apply_rotary, llama3_scaled, rotary_frequencies, rotary_table
@@ -109,7 +111,12 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(self.size, settings.norm_eps) if settings.qk_norm else None
 
     def forward(
-        self, x: Tensor, rotary: Tensor | None, layer_cache: LayerCache | None, value_embeddings: Tensor | None = None
+        self,
+        x: Tensor,
+        rotary: Tensor | None,
+        layer_cache: LayerCache | None,
+        value_embeddings: Tensor | None = None,
+        documents: Documents | None = None,
     ) -> Tensor:
         qkv = self.qkv(x).unflatten(-1, (-1, self.size))
 
@@ -128,10 +135,11 @@ class Attention(nn.Module):
 
         k = append_to_cache(layer_cache, "k", k)
         v = append_to_cache(layer_cache, "v", v)
+        bias = documents.attention_bias if documents else None
         if self.training and self.dropout_seeds is not None:
-            attended = attend_with_dropout(q, k, v, self.dropout, self.dropout_seeds)
+            attended = attend_with_dropout(q, k, v, self.dropout, self.dropout_seeds, bias)
         else:
-            attended = attend(q, k, v, dropout=self.dropout if self.training else 0.0)
+            attended = attend(q, k, v, dropout=self.dropout if self.training else 0.0, bias=bias)
         return self.out(attended.flatten(2))
 
 
@@ -175,22 +183,24 @@ class Block(nn.Module):
         layer_cache: LayerCache | None,
         embeddings: Tensor | None = None,
         value_embeddings: Tensor | None = None,
+        documents: Documents | None = None,
     ) -> Tensor:
+        starts = documents.starts if documents else None
         if self.residual_weights:
             x = self.residual_weights(x, embeddings)
 
         attention_input = self.attention_norm(x)
         if self.attention_shift:
-            attention_input = self.attention_shift(attention_input, layer_cache)
-        if value_embeddings is None:
+            attention_input = self.attention_shift(attention_input, layer_cache, starts)
+        if value_embeddings is None and documents is None:  # A user's subclass may take only these arguments.
             attention_output = self.attention(attention_input, rotary, layer_cache)
         else:
-            attention_output = self.attention(attention_input, rotary, layer_cache, value_embeddings)
+            attention_output = self.attention(attention_input, rotary, layer_cache, value_embeddings, documents)
         x = x + dropout(attention_output, self.dropout, self.training, self.dropout_seeds)
 
         mlp_input = self.mlp_norm(x)
         if self.mlp_shift:
-            mlp_input = self.mlp_shift(mlp_input, layer_cache)
+            mlp_input = self.mlp_shift(mlp_input, layer_cache, starts)
         return x + dropout(self.mlp(mlp_input), self.mlp_dropout, self.training, self.dropout_seeds, site=1)
 
 
@@ -262,23 +272,31 @@ class GPT(Family):
         start = advance_cache(cache, length, self.context)
 
         x = self.embedding(ids)
+        starts = None
+        documents = None
+        if self.settings.mask_documents:
+            starts = document_starts(ids, self.vocabulary.end_id, self.settings.start_id)
+            documents = find_documents(starts, start, cache, matmul_dtype(x))
+
         rotary = None
-        if self.positions is None:
+        if self.positions is None:  # Rotary attention depends only on distances, so it need not restart in a document.
             rotary = rotary_table(self.frequencies, start, length, like=x)
+        elif documents:
+            x = x + self.positions(documents.positions)
         else:
             x = x + self.positions.weight[start : start + length]
         if self.settings.style == "modern":
             x = self.norm(x)  # This norm has no weight, so it can serve at both ends of the network.
         if self.bigrams:
-            x = x + self.bigrams(ids, cache.layers[0] if cache else None)
+            x = x + self.bigrams(ids, cache.layers[0] if cache else None, starts)
         x = dropout(x, self.settings.dropout, self.training, self.dropout_seeds)
 
         embeddings = x if self.settings.residual_weights else None
         for index, block in enumerate(self.blocks):
             layer_cache = cache.layers[index] if cache else None
             inputs = [x, rotary, layer_cache]
-            if self.settings.residual_weights or self.settings.value_embeddings:
-                inputs += [embeddings, self._value_embeddings(ids, index)]
+            if self.settings.residual_weights or self.settings.value_embeddings or documents:
+                inputs += [embeddings, self._value_embeddings(ids, index), documents]
             x = self.run(block, *inputs)
         return self.norm(x)
 

@@ -19,6 +19,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from raylm.models.documents import Documents
 from raylm.models.layers import RMSNorm, append_to_cache, attend
 from raylm.models.structures import LayerCache
 from raylm.ops.rotary import apply_rotary, rotary_frequencies
@@ -87,7 +88,9 @@ class LatentAttention(nn.Module):
         self.rotary = self.rope_size
         self.value = self.value_size
 
-    def forward(self, x: Tensor, rotary: Tensor, layer_cache: LayerCache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, rotary: Tensor, layer_cache: LayerCache | None, documents: Documents | None = None
+    ) -> Tensor:
         q = self.q(self.q_norm(self.q_down(x)))
         q_nope, q_rope = _split_heads(q, [self.nope_size, self.rope_size])
 
@@ -102,7 +105,8 @@ class LatentAttention(nn.Module):
         if self.pads_values:
             v = pad_values(v, q.shape[-1])
 
-        attended = attend(q, k, v, scale=self.scale)[..., : self.value_size]
+        bias = documents.attention_bias if documents else None
+        attended = attend(q, k, v, scale=self.scale, bias=bias)[..., : self.value_size]
         return self.out(attended.flatten(2))
 
 

@@ -40,20 +40,31 @@ class GatedMLP(nn.Module):
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, scale: float | None = None, keys: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout: float = 0.0,
+    scale: float | None = None,
+    keys: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Compute scaled dot-product attention. q, k, v and the result are [batch, length, heads, head_size].
 
     Attention is causal by default. If there are fewer queries than keys, as with a KV cache, the queries are the last
     positions. If the boolean mask `keys` [batch, length] is given, attention is bidirectional instead, and every query
     sees the keys at which the mask is true. k and v may have fewer heads than q, for grouped-query attention.
+    A `bias` [batch, 1, queries, keys] is added to the scores, and takes the place of either mask.
     """
     query_length = q.shape[1]
     key_length = k.shape[1]
 
     mask = None
     is_causal = False
-    if keys is not None:
+    if bias is not None:
+        mask = bias
+        # A bias rules out FlashAttention on a GPU, and not all other fused kernels take grouped queries.
+        k, v = repeat_kv_heads(k, v, heads=q.shape[2])
+    elif keys is not None:
         mask = keys[:, None, None, :]
     elif query_length == key_length:
         is_causal = True
@@ -76,6 +87,14 @@ def attend(
             enable_gqa=k.shape[2] != q.shape[2],
         )
     return attended.transpose(1, 2)
+
+
+def repeat_kv_heads(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    """Repeat the heads of grouped-query attention's keys and values, so that each of `heads` queries has its own."""
+    queries_per_key = heads // k.shape[2]
+    if queries_per_key == 1:
+        return k, v
+    return k.repeat_interleave(queries_per_key, dim=2), v.repeat_interleave(queries_per_key, dim=2)
 
 
 def append_to_cache(layer_cache: LayerCache | None, name: str, new: Tensor) -> Tensor:

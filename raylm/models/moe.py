@@ -24,12 +24,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from raylm.models.documents import Documents, document_starts, find_documents
 from raylm.models.family import TRAINING_FLOPS_PER_MULTIPLY_ADD, Family
 from raylm.models.latent_attention import LatentAttention, yarn_frequencies
 from raylm.models.latent_attention import uses_yarn as uses_yarn  # Users' stored families may import it from here.
 from raylm.models.layers import GatedMLP, RMSNorm, advance_cache
 from raylm.models.structures import Batch, Cache, Group, LayerCache, Outcome, State, Sums
-from raylm.ops import dispatch, full_precision, upcast
+from raylm.ops import dispatch, full_precision, matmul_dtype, upcast
 from raylm.ops.cross_entropy import IGNORED, head_loss
 from raylm.ops.experts import masked_expert, mix_experts, mix_experts_grouped, mix_experts_plain, use_grouped_products
 from raylm.ops.rotary import rotary_table
@@ -179,14 +180,20 @@ class Block(nn.Module):
         self.mlp = GatedMLP(settings.width, settings.mlp_width) if is_dense else Experts(settings)
 
     def forward(
-        self, x: Tensor, rotary: Tensor, layer_cache: LayerCache | None, only: int | Mixer | None
+        self,
+        x: Tensor,
+        rotary: Tensor,
+        layer_cache: LayerCache | None,
+        only: int | Mixer | None,
+        documents: Documents | None = None,
     ) -> tuple[Tensor, Routing | None]:
         """Return the new residual stream and the routing, which is None in a dense block.
 
         The routing is returned and not stored, because activation checkpointing runs the block twice and would count
         each token twice.
         """
-        x = x + self.attention(self.attention_norm(x), rotary, layer_cache)
+        masking = [documents] if documents else []  # A user's subclass of the attention may not take it.
+        x = x + self.attention(self.attention_norm(x), rotary, layer_cache, *masking)
         normed = self.mlp_norm(x)
         if not isinstance(self.mlp, Experts):
             return x + self.mlp(normed), None
@@ -228,6 +235,10 @@ class MoE(Family):
         rotary = rotary_table(self.frequencies, start, length, like=x)
         qk_size = self.settings.plain_head_size + self.settings.rotary_head_size
         pads_values = should_pad_values(x, qk_size, self.settings.value_head_size)
+        masking = []  # A user's subclass of the block may not take this argument.
+        if self.settings.mask_documents:
+            starts = document_starts(ids, self.vocabulary.end_id)
+            masking.append(find_documents(starts, start, cache, matmul_dtype(x)))
 
         routings = []
         for index, block in enumerate(self.blocks):
@@ -235,7 +246,7 @@ class MoE(Family):
             cast(Block, block).attention.pads_values = pads_values
             # A user's subclass of `Experts` may know nothing of mixers, so it gets the index.
             mixer = block.mlp.choose_mixer(x, only) if type(block.mlp) is Experts else only
-            x, routing = self.run(block, x, rotary, layer_cache, mixer)
+            x, routing = self.run(block, x, rotary, layer_cache, mixer, *masking)
             if routing is not None:
                 routings.append(routing)
         return self.norm(x), routings

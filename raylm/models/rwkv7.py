@@ -15,6 +15,7 @@ Parameter names follow the official checkpoints, and use these letters:
 
 Shapes, where width = heads × head_size:
     ids                     [batch, length]
+    starts                  [batch, length], where documents start if they are masked; see `raylm.models.documents`
     x                       [batch, length, width]
     per-channel parameters  [1, 1, width]
     low-rank factors        [width, rank] and [rank, width]
@@ -28,6 +29,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from raylm.models.documents import document_starts, zero_at_starts
 from raylm.models.family import TRAINING_FLOPS_PER_MULTIPLY_ADD, Family
 from raylm.models.layers import advance_cache
 from raylm.models.structures import Batch, Cache, Group, LayerCache, Outcome, State
@@ -118,16 +120,17 @@ def _low_rank_factors(width: int, rank: int) -> tuple[nn.Parameter, nn.Parameter
     return nn.Parameter(down), nn.Parameter(up)
 
 
-def _previous_minus_current(x: Tensor, layer_cache: LayerCache | None, name: str) -> Tensor:
+def _previous_minus_current(x: Tensor, layer_cache: LayerCache | None, name: str, starts: Tensor | None) -> Tensor:
     """Return xₜ₋₁ − xₜ for the token shift, and cache the last position of x under `name`.
 
-    The position before the first one is taken from the cache, and is zero if the cache does not have it.
+    The position before the first one is taken from the cache, and is zero if the cache does not have it. It is
+    also zero before a masked document.
     """
     before_first = torch.zeros_like(x[:, :1])
     if layer_cache is not None:
         before_first = layer_cache.get(name, before_first)
         layer_cache[name] = x[:, -1:].clone()  # A view would keep all of x in memory.
-    return torch.cat([before_first, x[:, :-1]], dim=1) - x
+    return zero_at_starts(torch.cat([before_first, x[:, :-1]], dim=1), starts) - x
 
 
 class Projections(NamedTuple):
@@ -144,9 +147,9 @@ class Projections(NamedTuple):
 
 
 @torch.compiler.disable
-def _run_recurrence(inputs: Projections, layer_cache: LayerCache | None) -> Tensor:
+def _run_recurrence(inputs: Projections, layer_cache: LayerCache | None, starts: Tensor | None) -> Tensor:
     state = layer_cache.get("wkv") if layer_cache else None
-    y, state = wkv(inputs.r, inputs.log_decay, inputs.k, inputs.v, inputs.a, inputs.b, state)
+    y, state = wkv(inputs.r, inputs.log_decay, inputs.k, inputs.v, inputs.a, inputs.b, state, starts)
     if layer_cache is not None:
         layer_cache["wkv"] = state
     return y
@@ -194,14 +197,18 @@ class TimeMix(nn.Module):
         self.output = _uniform_linear(width, width, bound=0.0)
         self.ln_x = nn.GroupNorm(heads, width, eps=GROUP_NORM_EPS)
 
-    def forward(self, x: Tensor, first_v: Tensor | None, layer_cache: LayerCache | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, first_v: Tensor | None, layer_cache: LayerCache | None, starts: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Return the output and the first layer's values. In the first layer itself, `first_v` is None."""
-        projections, first_v = self.project(x, first_v, layer_cache)
-        return self.read_out(_run_recurrence(projections, layer_cache), projections), first_v
+        projections, first_v = self.project(x, first_v, layer_cache, starts)
+        return self.read_out(_run_recurrence(projections, layer_cache, starts), projections), first_v
 
-    def project(self, x: Tensor, first_v: Tensor | None, layer_cache: LayerCache | None) -> tuple[Projections, Tensor]:
+    def project(
+        self, x: Tensor, first_v: Tensor | None, layer_cache: LayerCache | None, starts: Tensor | None = None
+    ) -> tuple[Projections, Tensor]:
         """The part before the recurrence. It also returns the first layer's values."""
-        shift = _previous_minus_current(x, layer_cache, "time_input")
+        shift = _previous_minus_current(x, layer_cache, "time_input", starts)
         x_r = torch.addcmul(x, shift, self.x_r)
         x_w = torch.addcmul(x, shift, self.x_w)
         x_k = torch.addcmul(x, shift, self.x_k)
@@ -264,8 +271,8 @@ class ChannelMix(nn.Module):
         self.key = _uniform_linear(width, MLP_EXPANSION * width, bound=PROJECTION_BOUND / math.sqrt(width))
         self.value = _uniform_linear(MLP_EXPANSION * width, width, bound=0.0)
 
-    def forward(self, x: Tensor, layer_cache: LayerCache | None) -> Tensor:
-        shift = _previous_minus_current(x, layer_cache, "channel_input")
+    def forward(self, x: Tensor, layer_cache: LayerCache | None, starts: Tensor | None = None) -> Tensor:
+        shift = _previous_minus_current(x, layer_cache, "channel_input", starts)
         x_k = torch.addcmul(x, shift, self.x_k)
         return self.value(squared_relu(self.key(x_k)))
 
@@ -278,13 +285,16 @@ class Block(nn.Module):
         self.ln2 = nn.LayerNorm(settings.width)
         self.ffn = ChannelMix(settings, layer)
 
-    def forward(self, x: Tensor, first_v: Tensor | None, layer_cache: LayerCache | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, first_v: Tensor | None, layer_cache: LayerCache | None, starts: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        masking = [] if starts is None else [starts]  # A user's subclass of either mix may not take it.
         # The recurrence is not compiled, and a graph break cuts every function that is running when it happens. Calling
         # the time mix's parts from here leaves just one graph before the recurrence and one after it.
-        projections, first_v = self.att.project(self.ln1(x), first_v, layer_cache)
-        y = _run_recurrence(projections, layer_cache)
+        projections, first_v = self.att.project(self.ln1(x), first_v, layer_cache, *masking)
+        y = _run_recurrence(projections, layer_cache, starts)
         x = x + self.att.read_out(y, projections)
-        x = x + self.ffn(self.ln2(x), layer_cache)
+        x = x + self.ffn(self.ln2(x), layer_cache, *masking)
         return x, first_v
 
 
@@ -304,10 +314,12 @@ class RWKV7(Family):
     def features(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
         advance_cache(cache, ids.shape[1], self.context)
         x = self.ln_in(self.emb(ids))
+        # A user's subclass of the block may not take this argument.
+        masking = [document_starts(ids, self.vocabulary.end_id)] if self.settings.mask_documents else []
         first_v = None
         for index, block in enumerate(self.blocks):
             layer_cache = cache.layers[index] if cache else None
-            x, first_v = self.run(block, x, first_v, layer_cache)
+            x, first_v = self.run(block, x, first_v, layer_cache, *masking)
         return self.ln_out(x)
 
     def logits(self, features: Tensor) -> Tensor:

@@ -9,11 +9,13 @@ speedrun gave them. The residual weights and the bigram embedding are from that 
 Shapes:
     ids     [batch, length]
     x       [batch, length, width]
+    starts  [batch, length], where documents start if they are masked; see `raylm.models.documents`
 """
 
 import torch
 from torch import Tensor, nn
 
+from raylm.models.documents import zero_at_starts
 from raylm.models.structures import LayerCache
 
 # Two primes that mix a pair of token ids into one hash. Stored models depend on them.
@@ -21,16 +23,17 @@ BIGRAM_MULTIPLIERS = (36313, 27191)
 INITIAL_EMBEDDING_WEIGHT = 0.1  # As in nanochat, each block starts by adding a little of the embeddings.
 
 
-def previous_positions(x: Tensor, layer_cache: LayerCache | None, name: str) -> Tensor:
+def previous_positions(x: Tensor, layer_cache: LayerCache | None, name: str, starts: Tensor | None) -> Tensor:
     """Shift `x` [batch, length, ...] one position to the right.
 
     The first position gets zeros or, in generation, the last position of the previous call, which is cached as `name`.
+    The start of a masked document gets zeros too.
     """
     first = torch.zeros_like(x[:, :1])
     if layer_cache is not None:
         first = layer_cache.get(name, first)
         layer_cache[name] = x[:, -1:]
-    return torch.cat([first, x[:, :-1]], dim=1)
+    return zero_at_starts(torch.cat([first, x[:, :-1]], dim=1), starts)
 
 
 class TokenShift(nn.Module):
@@ -41,8 +44,8 @@ class TokenShift(nn.Module):
         self.cache_name = cache_name
         self.weight = nn.Parameter(torch.zeros(width))
 
-    def forward(self, x: Tensor, layer_cache: LayerCache | None) -> Tensor:
-        return torch.addcmul(x, self.weight, previous_positions(x, layer_cache, self.cache_name))
+    def forward(self, x: Tensor, layer_cache: LayerCache | None, starts: Tensor | None = None) -> Tensor:
+        return torch.addcmul(x, self.weight, previous_positions(x, layer_cache, self.cache_name, starts))
 
 
 class ResidualWeights(nn.Module):
@@ -65,7 +68,7 @@ class BigramEmbedding(nn.Module):
         self.table = nn.Embedding(rows, width)
         nn.init.zeros_(self.table.weight)  # A pair that training has never seen then adds nothing.
 
-    def forward(self, ids: Tensor, layer_cache: LayerCache | None) -> Tensor:
-        previous_ids = previous_positions(ids, layer_cache, "ids")
+    def forward(self, ids: Tensor, layer_cache: LayerCache | None, starts: Tensor | None = None) -> Tensor:
+        previous_ids = previous_positions(ids, layer_cache, "ids", starts)
         hashes = (BIGRAM_MULTIPLIERS[0] * ids) ^ (BIGRAM_MULTIPLIERS[1] * previous_ids)
         return self.table(hashes % self.table.num_embeddings)
