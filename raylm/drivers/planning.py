@@ -21,6 +21,7 @@ from raylm.training.simulation import NEEDS_VALUES
 from raylm.vocabulary import Vocabulary
 
 WEIGHT_AND_GRADIENT_BYTES = 8  # For each parameter. Both stay float32 under mixed precision.
+AVERAGE_BYTES = 4  # For each parameter, with `optim.average`.
 GUESSED_CHAR_VOCAB_SIZE = 100  # About the number of distinct characters in English text.
 # A larger model or micro-batch is meant for a GPU, so a step on a CPU is not worth the time that simulating it takes.
 MAX_CPU_PARAMETERS = 50_000_000
@@ -35,7 +36,7 @@ class Plan:
     parameters: int
     vocab_size: int
     flops_per_token: float
-    memory_bytes: int  # Weights, gradients and optimizer state on each worker, without activations.
+    memory_bytes: int  # Weights, gradients and optimizer state (with any average) on each worker, without activations.
     tokens_per_step: float
     steps: int | None
     tokens: float | None
@@ -155,7 +156,7 @@ def plan(config: Config, gpu: GPU | None = None, mfu: float | None = None) -> Pl
         parameters=model.parameter_count(),
         vocab_size=model.vocabulary.size,
         flops_per_token=model.flops_per_token(),
-        memory_bytes=_memory_bytes(groups, config.train.precision),
+        memory_bytes=_memory_bytes(groups, config),
         tokens_per_step=tokens_per_sequence * batch_size,
         steps=steps,
         tokens=steps * tokens_per_sequence * batch_size if steps else steps,
@@ -233,12 +234,14 @@ def _parameter_groups(model: Family, config: Config) -> list[dict[str, Any]]:
     ]
 
 
-def _memory_bytes(groups: list[dict[str, Any]], precision: str) -> int:
+def _memory_bytes(groups: list[dict[str, Any]], config: Config) -> int:
     total = 0
     for group in groups:
         bytes_per_parameter = WEIGHT_AND_GRADIENT_BYTES + OPTIMIZERS[group["optimizer"]].state_bytes
+        if config.optim.average:
+            bytes_per_parameter += AVERAGE_BYTES
         total += group["parameters"] * bytes_per_parameter
-    return 2 * total if precision == "fp64" else total
+    return 2 * total if config.train.precision == "fp64" else total
 
 
 def expected_vocabulary(builder: JobBuilder) -> Vocabulary:

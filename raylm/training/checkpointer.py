@@ -1,7 +1,8 @@
 """Saving a run's training state and restoring it. The folder's format is in `raylm.artifacts.checkpoints`.
 
 A save holds up training only while each rank copies its part to host memory. A thread on each rank then writes that
-part. When all have, rank 0 seals the folder, rewrites `best/` if need be, and deletes older checkpoints.
+part. When all have, rank 0 seals the folder, rewrites `best/` and `average/` if need be, and deletes older
+checkpoints.
 """
 
 import hashlib
@@ -25,7 +26,7 @@ from raylm.settings.config import seconds_in
 from raylm.storage import Place, digest
 from raylm.storage.lock import Fence
 from raylm.training import keeping_best, snapshot
-from raylm.training.events import Saved
+from raylm.training.events import Notice, Saved
 from raylm.training.logger import RunLogger
 from raylm.training.parts import METADATA, write_parts
 from raylm.training.publishing import publish_model
@@ -63,6 +64,7 @@ class Checkpointer:
         is_large = train_step.model.parameter_count() >= BACKGROUND_MIN_PARAMETERS
         self.saves_in_background = is_large or not job.run.place.is_local
         self.last_saved_step = 0
+        self._step_of_average: int | None = None  # The step that this process last wrote as `average/`.
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._writers_group = self.process_group.side_group(seconds_in(job.config.cluster.timeout))
         self._unfinished: tuple[_Save, Future[None]] | None = None
@@ -80,6 +82,8 @@ class Checkpointer:
             progress = Progress(**found.manifest["progress"])
             snapshot.restore(train_step, found.folder, found.manifest)
             train_step.counters = Counters(**progress.counters)
+            if found.is_branch and train_step.average and train_step.average.is_empty:
+                self.logger.emit(Notice("train.resume_from has no average of its weights, so one begins here."))
         elif self.job.origin:
             with on_this_node(self.job.origin.place, self.job, self.process_group) as origin:
                 load_into(train_step.model, origin)
@@ -107,7 +111,7 @@ class Checkpointer:
             self.run = self.process_group.broadcast_object(self.logger.watch.locate() if is_rank_zero else self.run)
         self.last_saved_step = progress.step
         train_step = self.train_step
-        tensors, optimizer_values = snapshot.take(train_step)
+        tensors, entries = snapshot.take(train_step)
         progress = replace(deepcopy(progress), counters=asdict(train_step.counters))
         provenance = {
             "step": progress.step,
@@ -125,7 +129,7 @@ class Checkpointer:
             WEIGHTED_KEY: True,
             "metrics": finite_only(record),
             "saved_at": time.time(),
-            snapshot.VALUES_KEY: optimizer_values,
+            **entries,
         }
         save = _Save(self.run.checkpoints.of(progress.step), tensors, progress, provenance, manifest)
         self._unfinished = (save, self._writer.submit(self._write_fenced, save))
@@ -175,6 +179,7 @@ class Checkpointer:
             # A step that is trained a second time may score worse than the `best/` that it left the first time.
             if (save.progress.best_step, save.progress.best_loss) == (step, save.provenance["val_loss"]):
                 self._publish(step, self.run.best)
+            self._publish_average(step)
             self.run.checkpoints.prune(step, self.job.config.train.keep_checkpoints)
             self.run.checkpoints.write_ray_index()
 
@@ -196,8 +201,22 @@ class Checkpointer:
             self._publish(progress.step, self.run.final)
             if progress.best_step is None:
                 self._publish(progress.step, self.run.best)
+            self._publish_average(progress.step)  # An earlier attempt may have ended just before writing it.
         self.process_group.wait_for_rank_zero()
 
     def _publish(self, step: int, target: str) -> None:
         with self.fence.guarding():
             publish_model(self.run.checkpoints.of(step).place, Place.of(target))
+
+    def _publish_average(self, step: int) -> None:
+        average = self.train_step.average
+        if average is None or step == self._step_of_average:
+            return
+        checkpoint = self.run.checkpoints.of(step)
+        manifest = checkpoint.manifest() or {}
+        if snapshot.AVERAGE_KEY not in manifest:
+            return  # Every update so far was skipped.
+        provenance = {"average": average.decay, "val_loss": manifest["metrics"].get("average/val/loss")}
+        with self.fence.guarding():
+            publish_model(checkpoint.place, Place.of(self.run.average), snapshot.AVERAGE_PREFIX, **provenance)
+        self._step_of_average = step

@@ -14,7 +14,7 @@ from raylm.storage import Place
 
 def refuse_to_start_over(run: Run) -> None:
     """Raise if a run that has no whole checkpoint has a model, which training from the start would overwrite."""
-    for model in (run.best, run.final):
+    for model in (run.best, run.final, run.average):
         if any((Place.of(model) / name).exists() for name in (CONFIG, WEIGHTS)):
             raise UserError(
                 f"{run.path} has no whole checkpoint to resume from, and starting over would overwrite {model} and the "

@@ -21,16 +21,17 @@ GROUP_BYTES = 32 << 20  # Small tensors are read together, up to about this size
 HEADER_ALIGNMENT = 8
 
 
-def publish_model(checkpoint: Place, target: Place) -> None:
+def publish_model(checkpoint: Place, target: Place, prefix: str = MODEL_PREFIX, **provenance_changes: Any) -> None:
+    """Write the checkpoint's tensors that have this prefix as the weights of a model folder."""
     parts = parts_in(checkpoint)
     with target.publishing(CONFIG) as draft:
         weights = Place.of(draft / WEIGHTS)
         if parts:
-            with parts.fetched(MODEL_PREFIX) as local_parts:
-                weights_hash = _join_parts(local_parts, weights)
+            with parts.fetched(prefix) as local_parts:
+                weights_hash = _join_parts(local_parts, prefix, weights)
         else:
             weights_hash = (checkpoint / WEIGHTS).copy_to(weights)
-        provenance = (checkpoint / PROVENANCE).read_json() | {"weights_hash": weights_hash}
+        provenance = (checkpoint / PROVENANCE).read_json() | provenance_changes | {"weights_hash": weights_hash}
         (draft / PROVENANCE).write_bytes(to_json(provenance))
         for name in (CONFIG, TOKENIZER_FILE):
             (draft / name).write_bytes((checkpoint / name).read())
@@ -39,13 +40,13 @@ def publish_model(checkpoint: Place, target: Place) -> None:
                 (draft / name).write_bytes((checkpoint / name).read())
 
 
-def _join_parts(parts: Parts, file: Place) -> str:
+def _join_parts(parts: Parts, prefix: str, file: Place) -> str:
     """Write the weights as a safetensors file and return its hash. That library would need them all in memory.
 
     The format is the length of a JSON header, that header, and then the bytes of each tensor.
     """
     # With the widest types first, every tensor starts at a multiple of its element size.
-    stored = sorted(parts.placeholders(MODEL_PREFIX).items(), key=lambda item: -item[1].element_size())
+    stored = sorted(parts.placeholders(prefix).items(), key=lambda item: -item[1].element_size())
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     groups: dict[int, dict[str, Tensor]] = defaultdict(dict)
     offset = 0
@@ -60,7 +61,7 @@ def _join_parts(parts: Parts, file: Place) -> str:
     with file.writing() as writer:
         writer.write(len(encoded).to_bytes(8, "little") + encoded)
         for group in groups.values():
-            for tensor in parts.read(group, MODEL_PREFIX).values():
+            for tensor in parts.read(group, prefix).values():
                 writer.write(tensor.reshape(-1).view(torch.uint8).numpy())
     return writer.hexdigest()
 

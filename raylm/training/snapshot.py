@@ -3,6 +3,7 @@
     model/NAME                  a weight or a buffer
     optimizer/PARAMETER/FIELD   the optimizer's state. A field that is not a tensor is stored in the manifest.
     carried/NAME                the state that a recurrent family carries over steps
+    average/NAME                the moving average of model/NAME, if `optim.average` is set
 
 The names and shapes do not depend on the number of workers or on `train.parallel`.
 """
@@ -23,12 +24,14 @@ from raylm.training.weights import MODEL_PREFIX, load_into, read_tensors
 
 OPTIMIZER_PREFIX = "optimizer/"
 CARRIED_PREFIX = "carried/"
+AVERAGE_PREFIX = "average/"
 SEPARATOR = "/"  # Parameter names hold dots.
 VALUES_KEY = "optimizer_values"  # In the manifest.
+AVERAGE_KEY = "average_total_weight"  # In the manifest, if the checkpoint has an average.
 
 
 def take(train_step: TrainStep) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Return copies in host memory of the tensors that this rank writes, and the optimizer's other values."""
+    """Return copies in host memory of the tensors that this rank writes, and the manifest's entries for the rest."""
     model = train_step.model
     optimizer_state = flatten(train_step.optimizer.state_dict(model), separator=SEPARATOR)
     values = {name: value for name, value in optimizer_state.items() if not isinstance(value, Tensor)}
@@ -37,9 +40,15 @@ def take(train_step: TrainStep) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tensors |= {OPTIMIZER_PREFIX + name: value for name, value in optimizer_state.items() if name not in values}
     tensors |= {CARRIED_PREFIX + name: tensor for name, tensor in train_step.state.items()}
 
+    entries: dict[str, Any] = {VALUES_KEY: values}
+    average = train_step.average
+    if average and not average.is_empty:
+        tensors |= {AVERAGE_PREFIX + name: tensor for name, tensor in average.tensors.items()}
+        entries[AVERAGE_KEY] = average.total_weight
+
     group = train_step.process_group
     own_names = sorted(_own_names(tensors, group.rank, group.world_size))  # The weights then lie together in the file.
-    return {name: tensors[name].detach().to("cpu", copy=True) for name in own_names}, values
+    return {name: tensors[name].detach().to("cpu", copy=True) for name in own_names}, entries
 
 
 def _own_names(tensors: dict[str, Tensor], rank: int, world_size: int) -> Iterator[str]:
@@ -66,6 +75,9 @@ def restore(train_step: TrainStep, folder: Place, manifest: dict[str, Any]) -> N
         parts = Parts(folder)
         optimizer_state = nest(_read_optimizer(parts, parameters) | manifest[VALUES_KEY], separator=SEPARATOR)
         carried = parts.read(parts.placeholders(CARRIED_PREFIX), CARRIED_PREFIX)
+        if train_step.average and AVERAGE_KEY in manifest:
+            parts.read_into(train_step.average.tensors, AVERAGE_PREFIX)
+            train_step.average.total_weight = manifest[AVERAGE_KEY]
     train_step.optimizer.load_state_dict(train_step.model, optimizer_state)
     train_step.state = {name: tensor.to(train_step.device) for name, tensor in carried.items()}
 
