@@ -33,6 +33,7 @@ from raylm.models.documents import Documents, document_starts, find_documents
 from raylm.models.dropout import attend_with_dropout, dropout, seeds_by_layer
 from raylm.models.family import TRAINING_FLOPS_PER_MULTIPLY_ADD, Family
 from raylm.models.layers import GatedMLP, RMSNorm, advance_cache, append_to_cache, attend
+from raylm.models.rows import is_prompted
 from raylm.models.speedrun import BigramEmbedding, ResidualWeights, TokenShift
 from raylm.models.structures import Batch, Cache, Group, LayerCache, Outcome, State
 from raylm.ops import matmul_dtype
@@ -312,7 +313,9 @@ class GPT(Family):
         (batch,) = super().updates(rows, random)
         if self.settings.start_id is None:
             return [batch]
-        is_boundary = batch.inputs == self.vocabulary.end_id
+        # A sequence with a prompt is one example, in which an end id ends a turn of the chat and must stay.
+        holds_documents = torch.tensor([not is_prompted(row) for row in rows])
+        is_boundary = (batch.inputs == self.vocabulary.end_id) & holds_documents[:, None]
         return [replace(batch, inputs=batch.inputs.masked_fill(is_boundary, self.settings.start_id))]
 
     def separate_sequences(self, seeds: np.ndarray) -> None:

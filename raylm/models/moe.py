@@ -60,7 +60,7 @@ class Routing(NamedTuple):
     chosen: Tensor  # [tokens, k]: the indices of each token's experts.
     weights: Tensor  # [tokens, k]: the weights of their outputs.
     loads: Tensor  # [experts]: how many tokens chose each expert.
-    balance: Tensor  # The auxiliary load-balancing loss, a scalar.
+    balance: Tensor  # The auxiliary load-balancing loss: a scalar for one sequence, and otherwise [sequences].
 
 
 class Router(nn.Module):
@@ -83,7 +83,7 @@ class Router(nn.Module):
             self.register_buffer("bias", torch.zeros(settings.experts))
 
     def forward(self, x: Tensor, sequences: int = 1) -> Routing:
-        """Route x [tokens, width]. The balance loss is a mean over this many sequences, each balanced by itself."""
+        """Route x [tokens, width]. The tokens are those of this many sequences, each with its own balance loss."""
         settings = self.settings
         logit_bias = self.bias if settings.router_bias == "logit" else None
         with full_precision(x):
@@ -101,7 +101,7 @@ class Router(nn.Module):
         loads = is_chosen.unflatten(0, (sequences, -1)).sum(1)  # [sequences, experts]
         load_fractions = loads / (chosen.numel() // sequences)
         mean_scores = scores.unflatten(0, (sequences, -1)).mean(1)
-        balance = (load_fractions * mean_scores).sum(1).mean()
+        balance = (load_fractions * mean_scores).sum(1).squeeze(0)
         return Routing(chosen=chosen, weights=weights, loads=loads.sum(0), balance=balance)
 
 
@@ -305,10 +305,9 @@ class MoE(Family):
         features, routings = self.trunk(batch.inputs, only=self.active)
         objective, loss = head_loss(features, self.head.weight, batch.targets, compile=self.compiled is not None)
 
-        # The balance loss is a mean over sequences of one length. Multiplying it by the number of targets makes it a
-        # sum over them, as the training loop expects.
-        target_count = (batch.targets != IGNORED).sum()
-        balance = torch.stack([routing.balance for routing in routings]).sum() * target_count
+        # Counting a sequence's balance loss once for each of its targets makes it a sum, as the training loop expects.
+        target_counts = (batch.targets != IGNORED).sum(1)
+        balance = (torch.stack([routing.balance for routing in routings]).sum(0) * target_counts).sum()
         loads = torch.stack([routing.loads for routing in routings])  # [expert layers, experts]
 
         sums = {"loss": loss, "balance": balance.detach(), "loads": loads}
