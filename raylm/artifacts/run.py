@@ -110,9 +110,11 @@ class Run:
         """Whether the run is running, stopped, crashed, diverged or completed, and why."""
         state = self.attempt.state()
         report = self.report
-        if not report:
-            return state
-        return replace(state, status=report["status"], reason=report.get("reason", ""))
+        if report:
+            return replace(state, status=report["status"], reason=report.get("reason", ""))
+        if state.status == "completed":
+            return replace(state, status="stopped", reason="Its report.json is missing.")
+        return state
 
     def _repr_html_(self) -> str:
         """A notebook shows this table."""

@@ -4,6 +4,7 @@ A point is one choice of values for the searched settings. A trial is one traini
 several trials if `sweep.seeds` is above 1.
 
     driver          a whole sweep, from its space to its summary
+    display         what the terminal shows
     datasets        prepares the data of all points, and checks that their scores will compare
     as_begun        finds the data with which a sweep of release 0.1.0 began
     metric_names    refuses a misspelt metric before anything is trained

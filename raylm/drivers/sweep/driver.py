@@ -1,44 +1,33 @@
 """Runs a whole sweep: prepares its data, opens or resumes its folder, runs its trials, and shows the best."""
 
 import itertools
-import statistics
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
-from rich.live import Live
-from rich.table import Table
-
-from raylm import terminal
 from raylm.artifacts.cache_users import note_user
 from raylm.artifacts.sweep_folder import (
-    BEST_RECIPE,
-    LOST_COLUMN,
-    TRIALS_TABLE,
     SweepFolder,
     Trial,
-    describe_lost_text,
-    final_scores,
 )
 from raylm.cluster.session import Cluster
 from raylm.drivers.jobs import JobBuilder
 from raylm.drivers.stopping import locked_until_stopped
+from raylm.drivers.sweep import display
 from raylm.drivers.sweep.as_begun import prepare_datasets
 from raylm.drivers.sweep.datasets import Datasets
 from raylm.drivers.sweep.metric_names import check_metric, is_known, known_names
 from raylm.drivers.sweep.points import PendingPoint, measure_lost_text, pending_points, sweep_identity, trial_settings
 from raylm.drivers.trackers import mlflow_store
 from raylm.drivers.trackers.tracking import check_installed
-from raylm.errors import RaylmError, Stopped
+from raylm.errors import Stopped
 from raylm.settings import recipe
 from raylm.settings.config import seconds_in
-from raylm.settings.space import Space, mode_by_name
+from raylm.settings.space import Space
 from raylm.storage import Place, digest, storage_root
-from raylm.terminal import cell, command, facts, plural, say, short, show, table, warn
+from raylm.terminal import facts, plural, say
 
-LIVE_ROWS = 20  # The table that is redrawn during a sweep must fit on a screen.
 _DIGEST_CHARACTERS = 8  # How much of the identity's hash goes into a default folder name.
 
 
@@ -71,27 +60,14 @@ def sweep(space: Space) -> SweepFolder:
             folder = SweepFolder.open(place, identity, metric=space.metric, sign=space.sign)
             folder.attempt.begin(datasets.paths, trials=max(space.size, len(folder.points())) * space.sweep.seeds)
             with folder.attempt.recording_end(fence):
-                _announce(space, folder)
+                display.announce_start(space, folder)
                 measure_lost_text(space, folder, datasets)
                 why_unfinished = _run_trials(space, folder, datasets, cluster, stop)
                 if why_unfinished:
                     folder.attempt.end(fence, "stopped", why_unfinished)
                     say(why_unfinished)
-                _show_summary(folder)
+                display.show_summary(folder)
     return folder
-
-
-def _announce(space: Space, folder: SweepFolder) -> None:
-    if folder.trials:
-        ended = [trial for trial in folder.trials if trial.status != "unfinished"]
-        say(f"Resuming the sweep {folder.place}: {len(ended)} trials are over.")
-    else:
-        say(f"Starting the sweep {folder.place}")
-
-    if space.sweep.mode or mode_by_name(space.metric):
-        say(f"The {'lowest' if space.sign == 1 else 'highest'} {space.metric} wins.")
-    else:
-        warn(f"raylm does not know which way {space.metric} is better, and takes the lowest. Set sweep.mode.")
 
 
 def _run_trials(
@@ -148,7 +124,7 @@ def _tune(
         may_be_misspelt=not is_known(space.metric, known_names(space.base.model.family)),
     )
     try:
-        with _live_table(folder):
+        with display.live_table(folder):
             tuning.tune(search, cluster, concurrency=concurrency, scratch=folder.place.new_draft())
     finally:
         folder.save()
@@ -172,77 +148,6 @@ def _time_budget(budget: str | None) -> Iterator[threading.Event]:
         timer.cancel()
 
 
-@contextmanager
-def _live_table(folder: SweepFolder) -> Iterator[None]:
-    """On a terminal, keep redrawing a table of the best trials for the length of the block."""
-    console = terminal.progress_console
-    if not console.is_terminal:
-        yield
-        return
-    with Live(get_renderable=lambda: _trials_table(folder.rows()[:LIVE_ROWS]), console=console, transient=True):
-        yield
-
-
 def _save_and_announce(folder: SweepFolder, trial: Trial) -> None:
     folder.save()
-    line = f"{trial.name} ({_describe_values(trial)}) {trial.status}"
-    if trial.score is not None:
-        line += f" at step {trial.steps:,}, {folder.metric} {trial.score:.4f}"
-        if trial.lost_fraction:
-            line += " (its tokenizer lost text)"
-    if trial.reason:
-        line += f": {trial.reason}"
-    say(line)
-
-
-def _show_summary(folder: SweepFolder) -> None:
-    show(_trials_table(folder.rows()))
-    best = folder.best()
-    if best is None:
-        reasons = [trial.reason for trial in folder.trials if trial.reason]
-        advice = f"The first reason: {reasons[0]}" if reasons else "Allow more time."
-        raise RaylmError(f"No trial completed. {advice}")
-
-    terminal.result_console.print()
-    summary = {
-        "Best": _describe_best(folder, best),
-        "Trials": folder.place / TRIALS_TABLE,
-        "Train it": command("pretrain", folder.place / BEST_RECIPE),
-    }
-    facts(summary, terminal.result_console)
-    _warn_of_lost_text(folder, best)
-
-
-def _describe_best(folder: SweepFolder, best: Trial) -> str:
-    line = f"{best.name}: {_describe_values(best)}"
-    scores = final_scores(folder.points()[best.point])
-    if len(scores) > 1:
-        line += f" (mean {folder.metric} {statistics.mean(scores):.4f} over {len(scores)} seeds)"
-    if best.lost_fraction:
-        line += " (its tokenizer lost text)"
-    return line
-
-
-def _warn_of_lost_text(folder: SweepFolder, best: Trial) -> None:
-    if best.lost_fraction:
-        warn(describe_lost_text(best, folder.metric))
-    lossy = [trial for trial in folder.ranked() if trial.is_lossy]
-    if lossy and not best.is_lossy:
-        warn(f"{describe_lost_text(lossy[0], folder.metric)} Such trials rank behind the others.")
-
-
-def _trials_table(rows: list[dict[str, Any]]) -> Table:
-    """Lay out the rows of `SweepFolder.rows` for a screen: without the long reasons, and with short numbers."""
-    for row in rows:
-        del row["reason"]
-        for column in ("parameters", "flops"):
-            if row[column]:
-                row[column] = short(row[column])
-        if row.get(LOST_COLUMN):
-            row[LOST_COLUMN] = f"{100 * row[LOST_COLUMN]:.3g}%"
-    header = list(rows[0]) if rows else []
-    return table(header, [list(row.values()) for row in rows])
-
-
-def _describe_values(trial: Trial) -> str:
-    return ", ".join(f"{key}={cell(value)}" for key, value in trial.values.items())
+    display.announce_end(folder, trial)

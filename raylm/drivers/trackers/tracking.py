@@ -153,7 +153,7 @@ class _Feed:
     def _catch_up(self, tracker: Tracker, step: int) -> None:
         """Log what the run folder has up to this step and the tracker lacks."""
         run = self.job.run
-        earlier = [*map(Recorded, run.metrics), *map(Sampled, read_records(run.samples_file))]
+        earlier: list[Recorded | Sampled] = [*map(Recorded, run.metrics), *map(Sampled, read_records(run.samples_file))]
         for event in earlier:
             if event.record["step"] <= step:
                 self._handle(tracker, event)
