@@ -14,7 +14,6 @@ from tests.support import FAMILIES, assert_same_weights, column, random_ids, ran
 
 CAUSAL = [family for family in FAMILIES if family != "denoiser"]
 FP64 = {"train.precision": "fp64"}  # A spiking net amplifies rounding.
-WITHOUT_NOISE = {"gpt": {"model.dropout": 0}, "moe": {"model.balance_weight": 0}}
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
@@ -49,7 +48,7 @@ def test_workers_agree_and_replicas_stay_equal(workshop, family):
 
 @every_family
 def test_accumulation_does_not_change_the_gradient(workshop, family):
-    changes = FP64 | WITHOUT_NOISE.get(family, {}) | {"optim.name": "sgd", "optim.clip": 0, "train.steps": 3}
+    changes = FP64 | {"optim.name": "sgd", "optim.clip": 0, "train.steps": 3}
     whole, parts = (workshop.train(family, changes | {"train.micro_batch_size": size}) for size in (7, 3))
     assert column(parts, "train/grad_norm") == pytest.approx(column(whole, "train/grad_norm"), rel=1e-10)
     assert_same_weights(parts.final, whole.final, 1e-12)
@@ -61,7 +60,7 @@ def test_very_unequal_sequences_are_weighted_by_their_targets(workshop, family):
     rows = [np.arange(length) % 20 for length in (25, 2, 1, 3, 17, 2, 24, 5)]
     outcomes = []
     for size in (8, 2, 1):
-        changes = FP64 | WITHOUT_NOISE.get(family, {}) | {"train.batch_size": 8, "train.micro_batch_size": size}
+        changes = FP64 | {"train.batch_size": 8, "train.micro_batch_size": size}
         job = workshop.job(family, changes)
         train_step = TrainStep(Parallel(job.blueprint.build(), job.config, ProcessGroup()))
         result = train_step.step(train_step.load(rows, 0), 0, 1.0)
@@ -109,7 +108,7 @@ def test_it_trains_in_mixed_precision_and_with_muon(workshop, family, changes):
 @pytest.mark.slow
 @every_family
 def test_compiling_changes_only_rounding(workshop, family):
-    changes = FP64 | WITHOUT_NOISE.get(family, {}) | {"train.steps": 4, "train.micro_batch_size": None}
+    changes = FP64 | {"train.steps": 4, "train.micro_batch_size": None}
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     compiled, plain = (workshop.train(family, changes | {"train.compile": on}) for on in (True, False))
