@@ -19,6 +19,7 @@ from raylm.errors import Diverged
 from raylm.models.family import Batch, State, Sums
 from raylm.ops.cross_entropy import IGNORED
 from raylm.training import hardware
+from raylm.training.averaging import WeightAverage
 from raylm.training.distributed import add_sums
 from raylm.training.layer_norms import LayerNorms
 from raylm.training.optimizers import Optimizer
@@ -96,6 +97,7 @@ class TrainStep:
         self.precision = parallel.precision
         self.parameters = list(model.parameters())
         self.optimizer = Optimizer(model, config.optim, process_group)
+        self.average = WeightAverage(model, config.optim.average) if config.optim.average else None
         self.counters = Counters()
         self.depends_on_micro_batches = depends_on_micro_batches
         self.layer_norms = LayerNorms(model)
@@ -190,6 +192,9 @@ class TrainStep:
                 parameter.grad = None
 
         self._gather_state(states)
+        if self.average and result.grad_norms:  # A step whose updates were all skipped is left out of the average.
+            with self.phase("optimizer"):
+                self.average.update()
         return result
 
     def _signals_as_sums(self, signals: Signals) -> Sums:
