@@ -29,7 +29,9 @@ if TYPE_CHECKING:
     from raylm.drivers.planning import Plan
     from raylm.errors import Diverged, RaylmError, Stopped, StorageError, UserError
     from raylm.models.family import Batch, Cache, Family, Group, Outcome
+    from raylm.results.comparison.result import Comparison
     from raylm.results.model import Model
+    from raylm.results.scaling import ScalingLaw, fit_scaling
     from raylm.settings.config import Config
     from raylm.settings.sampling import Sampling
     from raylm.terminal import quiet
@@ -48,16 +50,18 @@ _NAMES_BY_MODULE = {
     "raylm.settings.sampling": ["Sampling"],
     "raylm.drivers.check.findings": ["Check"],
     "raylm.drivers.planning": ["Plan"],
+    "raylm.results.comparison.result": ["Comparison"],
     "raylm.results.model": ["Model"],
+    "raylm.results.scaling": ["ScalingLaw", "fit_scaling"],
     "raylm.artifacts.run": ["Run"],
     "raylm.terminal": ["quiet"],
     "raylm.vocabulary": ["Vocabulary"],
 }  # fmt: skip
 __all__ = [
-    "Batch", "Cache", "Check", "Config", "Dataset", "Diverged", "Family", "Group", "Model", "Outcome", "Plan",
-    "RaylmError", "Run", "Sampling", "Stopped", "StorageError", "UserError", "Vocabulary",
-    "batch", "cache", "check", "evaluate", "export", "load", "plan", "prepare", "pretrain", "quiet", "report", "status",
-    "stop", "sweep",
+    "Batch", "Cache", "Check", "Comparison", "Config", "Dataset", "Diverged", "Family", "Group", "Model", "Outcome",
+    "Plan", "RaylmError", "Run", "Sampling", "ScalingLaw", "Stopped", "StorageError", "UserError", "Vocabulary",
+    "batch", "cache", "check", "evaluate", "export", "fit_scaling", "load", "plan", "prepare", "pretrain", "quiet",
+    "report", "status", "stop", "sweep",
 ]  # fmt: skip
 
 

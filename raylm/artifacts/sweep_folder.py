@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from raylm.artifacts.attempt import Attempt, State
 from raylm.artifacts.run import READING, READING_KEY, Run, differences
+from raylm.artifacts.spreadsheet import to_csv
 from raylm.artifacts.user_files import check_unused, rewrite
 from raylm.errors import UserError, check_version
 from raylm.storage import Place
@@ -34,7 +35,6 @@ NO_METRIC = "There is no metric"  # This begins the reason of a trial that did n
 # than 0.01 bits per byte, since a byte has 8.
 MAX_HARMLESS_LOSS = 0.001
 _STORAGE_ADVICE = "make room or restore the connection"  # The first release failed a trial with this advice.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # A spreadsheet may run a cell that begins with one of these.
 
 # "stopped" means stopped early by ASHA, and "invalid" that the point's values do not go together. A trial that the
 # user or the time budget interrupted stays "unfinished".
@@ -208,7 +208,7 @@ class SweepFolder:
     def save(self) -> None:
         try:
             if self.trials:
-                self._rewrite(TRIALS_TABLE, self._to_csv().encode())
+                self._rewrite(TRIALS_TABLE, to_csv(self.frame()).encode())
             self._write_best_recipe()
         finally:  # The record matters more, but comes last because it has the hashes of the other two files.
             self._write_record()
@@ -247,14 +247,6 @@ class SweepFolder:
     def _rewrite(self, name: str, content: bytes) -> None:
         self.file_hashes[name] = rewrite(self.place / name, content, self.file_hashes.get(name))
 
-    def _to_csv(self) -> str:
-        frame = self.frame()
-        for column in frame.columns:
-            may_hold_text = frame[column].dtype.kind == "O"
-            if may_hold_text:
-                frame[column] = frame[column].map(_escape_formula)
-        return frame.to_csv(index=False)
-
 
 def final_scores(trials: list[Trial]) -> list[float]:
     """Return the final score of each of a point's trials, or an empty list unless they have all completed."""
@@ -267,10 +259,3 @@ def describe_lost_text(trial: Trial, metric: str) -> str:
         f"The tokenizer of {trial.name} lost {100 * (trial.lost_fraction or 0):.3g}% of the validation text, so its "
         f"{metric} is not that of the whole text."
     )
-
-
-def _escape_formula(cell: Any) -> Any:
-    """Put an apostrophe before text that a spreadsheet would take for a formula."""
-    if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS):
-        return f"'{cell}"
-    return cell

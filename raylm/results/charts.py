@@ -8,7 +8,7 @@ import math
 import re
 import statistics
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from raylm.terminal import cell, printable, short
 
@@ -37,6 +37,7 @@ MAX_LINES_FOR_ONE_LEGEND_COLUMN = 4
 LONG_LINE_RATIO = 5
 HIGH_LINE_RATIO = 2
 LOG_SCALE_RATIO = 20  # An axis is logarithmic if its values span more than this factor.
+MAX_SHORT_AXIS_RATIO = 100
 
 _STYLE: Any = {
     "svg.fonttype": "none",  # Text stays text, and the browser draws it.
@@ -78,7 +79,13 @@ class Chart:
 
 
 def line_chart(
-    title: str, x_label: str, lines: Sequence[Line], marks: Sequence[float] = (), *, crops: bool = False
+    title: str,
+    x_label: str,
+    lines: Sequence[Line],
+    marks: Sequence[float] = (),
+    *,
+    crops: bool = False,
+    log_x: bool = False,
 ) -> Chart:
     """`marks` are x values at which to draw dashed vertical lines.
 
@@ -91,7 +98,7 @@ def line_chart(
             _plot_line(axes, line, number, len(lines))
         if len(lines) <= MAX_LEGEND_ENTRIES and not any(line.css_class for line in lines):
             axes.legend(fontsize=8, ncols=1 if len(lines) <= MAX_LINES_FOR_ONE_LEGEND_COLUMN else 2)
-        _fit_x_axis(axes, lines)
+        _fit_x_axis(axes, lines, log_x)
         values = [y for line in lines for _, y in line.points]
         ceiling = _ceiling(lines) if crops else None
         if ceiling is None:
@@ -99,7 +106,7 @@ def line_chart(
         else:
             _crop(axes, lines, ceiling)
             title += f"; ▲ off the chart, up to {short(max(values))}"
-        return Chart(title, _with_names(_to_svg(axes), lines))
+        return Chart(title, _with_names(to_svg(axes.figure), lines))
 
 
 def scatter_plot(title: str, x_label: str, points: Sequence[ScatterPoint]) -> Chart:
@@ -119,7 +126,7 @@ def scatter_plot(title: str, x_label: str, points: Sequence[ScatterPoint]) -> Ch
                 axes.xaxis.set_minor_formatter(NullFormatter())
             axes.xaxis.set_major_formatter(FuncFormatter(_format_tick))
         _fit_y_axis(axes, ys)
-        return Chart(title, _to_svg(axes))
+        return Chart(title, to_svg(axes.figure))
 
 
 def colours() -> Iterator[str]:
@@ -165,12 +172,14 @@ def _plot_line(axes: Axes, line: Line, number: int, line_count: int) -> None:
     )
 
 
-def _fit_x_axis(axes: Axes, lines: Sequence[Line]) -> None:
-    """Use a logarithmic axis where one long run would squeeze the others into a corner."""
+def _fit_x_axis(axes: Axes, lines: Sequence[Line], log_x: bool) -> None:
+    """Use a logarithmic axis on request, or where one long run would squeeze the others into a corner."""
     ends = [line.points[-1][0] for line in lines]
-    if max(ends) > LONG_LINE_RATIO * statistics.median_high(ends) > 0:
+    if log_x or max(ends) > LONG_LINE_RATIO * statistics.median_high(ends) > 0:
         axes.set_xscale("log", nonpositive="mask")
         axes.xaxis.set_minor_formatter(NullFormatter())
+    if log_x:
+        axes.xaxis.set_major_locator(log_ticks(*axes.get_xlim()))
     axes.xaxis.set_major_formatter(FuncFormatter(_format_tick))
 
 
@@ -211,20 +220,30 @@ def _with_names(svg: str, lines: Sequence[Line]) -> str:
     return re.sub(r'<g id="line-(\d+)">', opening_tag, svg)
 
 
+def log_ticks(low: float, high: float) -> LogLocator:
+    """Ticks for a logarithmic axis. A short one may hold no power of ten, so it gets ticks at 2 and 5 too."""
+    return LogLocator(subs=(1, 2, 5) if high < MAX_SHORT_AXIS_RATIO * low else (1,))
+
+
 @contextmanager
-def _styled_axes(x_label: str) -> Iterator[Axes]:
+def chart_style(changes: Mapping[str, Any]) -> Iterator[None]:
     """The style applies only inside the block, so the figure must also be rendered there."""
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    with matplotlib.rc_context(_STYLE | dict(changes)), warnings.catch_warnings():
         # A glyph that matplotlib's font lacks does not matter, since the browser uses its own fonts.
         warnings.filterwarnings("ignore", "Glyph")
+        yield
+
+
+@contextmanager
+def _styled_axes(x_label: str) -> Iterator[Axes]:
+    with chart_style({}):
         figure = Figure(figsize=(4.4, 2.7))
         figure.subplots_adjust(left=0.13, right=0.97, bottom=0.16, top=0.96)
         yield figure.add_subplot(xlabel=printable(x_label))
 
 
-def _to_svg(axes: Axes) -> str:
+def to_svg(figure: Figure | SubFigure) -> str:
     """The `<svg>` element alone, without the XML header."""
-    figure = axes.figure
     assert isinstance(figure, Figure)
     buffer = io.StringIO()
     figure.savefig(buffer, format="svg", metadata=_NO_METADATA)
