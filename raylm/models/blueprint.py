@@ -43,7 +43,7 @@ class Blueprint:
             if isinstance(self.settings, OwnSettings):
                 from raylm.models import own
 
-                return own.build(self.settings, self.vocabulary, self.seq_len, self.source)
+                return own.build(self)
             model_class = pkgutil.resolve_name(BUILT_IN_FAMILIES[self.settings.family].model)
             settings = self.settings.keeping_context(self.earlier_seq_len) if self.earlier_seq_len else self.settings
             # A user's family, above, is always initialised, since it may draw tensors that are not stored.

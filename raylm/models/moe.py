@@ -157,10 +157,11 @@ class _SortedMixer:
 
     def __init__(self, routed: nn.ModuleList, only: int | None) -> None:
         self.experts = dict(enumerate(routed)) if only is None else {only: routed[only]}
+        self.expert_count = len(routed)
 
     @torch.compiler.disable
     def __call__(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        return mix_experts(tokens, chosen, weights, self.experts)
+        return mix_experts(tokens, chosen, weights, self.experts, self.expert_count)
 
 
 def _mix_grouped(tokens: Tensor, chosen: Tensor, weights: Tensor, routed: list[GatedMLP]) -> Tensor:

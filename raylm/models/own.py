@@ -12,12 +12,15 @@ import os
 import sys
 import traceback
 import types
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from raylm.errors import UserError
+from raylm.models.blueprint import Blueprint
 from raylm.models.family import Cache, Family
+from raylm.models.flops import counted_flops_per_token
 from raylm.settings.families import OwnSettings
 from raylm.vocabulary import Vocabulary
 
@@ -46,7 +49,16 @@ class PlainModule(Family):
         return logits
 
 
-def build(settings: OwnSettings, vocabulary: Vocabulary, seq_len: int, source: str | None) -> Family:
+def build(blueprint: Blueprint) -> Family:
+    """Build a model that holds a user's code. Unless that code has a formula for its FLOPs, they are counted."""
+    model = _build_family(blueprint.settings, blueprint.vocabulary, blueprint.seq_len, blueprint.source)
+    if type(model).flops_per_token.__module__.startswith("raylm."):
+        # The class's own method stays as it is, since a user's formula may add to what `super()` returns.
+        model.flops_per_token = partial(counted_flops_per_token, blueprint)  # type: ignore[method-assign]
+    return model
+
+
+def _build_family(settings: OwnSettings, vocabulary: Vocabulary, seq_len: int, source: str | None) -> Family:
     """Run `source`, and build the class in it that `settings.family` names."""
     location, _, class_name = settings.family.rpartition(":")
     module = _load_module(location, source or "")

@@ -53,18 +53,18 @@ def masked_expert(x: Tensor, chosen: Tensor, weights: Tensor, index: int | Tenso
 
 
 @torch.compiler.disable  # The shapes depend on the data, so each batch would be compiled again.
-def mix_experts(x: Tensor, chosen: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+def mix_experts(x: Tensor, chosen: Tensor, weights: Tensor, experts: Experts, expert_count: int = 0) -> Tensor:
     """Compute `mix_experts_plain` with the choices sorted by expert, so that each expert runs on its own tokens only.
 
     An expert that no token chose still runs, on an empty tensor. Its gradient is then zero and not None, so every rank
-    updates the same parameters.
+    updates the same parameters. If `experts` leaves some out, a simulation needs `expert_count`, the number of all.
     """
     if not use_fast_path("mix_experts", x):
         return mix_experts_plain(x, chosen, weights, experts)
 
     # A choice is an index into the flattened [tokens, k] table.
     flat_chosen = chosen.flatten()
-    loads = _read_loads(flat_chosen, expert_count=max(experts) + 1)
+    loads = _read_loads(flat_chosen, expert_count or max(experts) + 1)
     choices_by_expert = flat_chosen.argsort(stable=True).split(loads)
     choices = torch.cat([choices_by_expert[index] for index in experts])
     token_indices = choices // chosen.shape[1]

@@ -28,6 +28,7 @@ from torch.utils.checkpoint import checkpoint
 
 from raylm.ops import full_precision, upcast
 from raylm.ops.dispatch import device_type, use_fast_path
+from raylm.ops.flop_counting import FLOPS_PER_MULTIPLY_ADD, counted_as
 from raylm.ops.trials import TOLERANCES, Trial, TrialSetup
 from raylm.ops.wkv_fla import HEAD_SIZE, wkv_fla
 
@@ -35,6 +36,7 @@ MIN_LOG_DECAY = -math.exp(-0.5)  # RWKV-7 keeps each decay between 0.545 and 1, 
 # Tokens in a chunk. Within a chunk, keys are divided by the decay so far. RWKV-7's decays are above 0.545, so that
 # factor stays under 3e8. From 128 tokens on, it could overflow float32.
 CHUNK = 32
+STATE_PRODUCTS = 4  # For each token, `wkv_plain` makes this many products of the state's size.
 
 
 def wkv_plain(
@@ -79,6 +81,21 @@ def wkv(
     The state has at least float32 precision, also under autocast. Only the GPU kernel returns y in half precision.
     That kernel cannot reset the state at positions that only the device knows, so it is not used with `starts`.
     """
+    # The chunked form does about twice the products of the recurrence itself, and the extra ones are not the model's.
+    with counted_as(FLOPS_PER_MULTIPLY_ADD * STATE_PRODUCTS * r.numel() * r.shape[-1]):
+        return _in_fastest_form(r, log_decay, k, v, a, b, state, starts)
+
+
+def _in_fastest_form(
+    r: Tensor,
+    log_decay: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor | None,
+    starts: Tensor | None,
+) -> tuple[Tensor, Tensor]:
     _, length, _, head_size = r.shape
     if starts is None and length > 1 and head_size == HEAD_SIZE and use_fast_path("wkv_fla", r):
         return wkv_fla(r, log_decay, k, v, a, b, state)
