@@ -40,6 +40,8 @@ ModelPath = Annotated[
 ]
 AsJSON = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
+_BOUNDED_METRICS = ("bits_per_byte", "perplexity")  # A denoiser has only upper bounds on these.
+
 
 def recipe_first(words: list[str] | None) -> list[str]:
     """Return the words with the default recipe in front, unless they already start with a recipe."""
@@ -270,7 +272,11 @@ def evaluate(
     values = flatten(result)
     metrics = {key: cell(value) for key, value in values.items() if value != {}}
     for key in metrics:
-        if key.endswith("bits_per_byte") and values.get(key.removesuffix("bits_per_byte") + "lost_fraction"):
+        name = key.rpartition(".")[2]
+        section = key.removesuffix(name)
+        if name in _BOUNDED_METRICS and (values.get("is_bound") or values.get(section + "is_bound")):
+            metrics[key] = f"≤ {metrics[key]}"
+        if name == "bits_per_byte" and values.get(section + "lost_fraction"):
             metrics[key] += " (too low, since the tokenizer lost some of the text)"
     facts(metrics, result_console)
 
@@ -298,12 +304,19 @@ def report(
 def generate(
     model: ModelPath,
     prompt: Annotated[str, Option(help="The text to continue, or token ids if the model has no tokenizer.")] = "",
+    prompts_file: Annotated[
+        str | None,
+        Option("--prompts", metavar="FILE", help="A prompt on each line, or JSON Lines with the field `prompt`."),
+    ] = None,
     max_tokens: Annotated[int | None, Option(help="The maximum number of tokens to generate.")] = None,
     temperature: Annotated[float | None, Option(help="The softmax temperature. 0 is greedy decoding.")] = None,
     top_k: Annotated[int | None, Option(help="Sample from the K most likely tokens. 0 samples from all.")] = None,
     top_p: Annotated[float | None, Option(help="Sample from the most likely tokens up to this probability.")] = None,
     repetition_penalty: Annotated[float | None, Option(help="A value above 1 makes repeats less likely.")] = None,
     stop_at_end: Annotated[bool | None, Option(help="Stop at the end of a document.")] = None,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="Stop before this text is generated. It can be repeated.")
+    ] = None,
     seed: Annotated[int | None, Option(help="The random seed for sampling.")] = None,
     suffix: Annotated[str | None, Option(help="Denoiser only: fill a gap between the prompt and this text.")] = None,
     gap: Annotated[int | None, Option(help="Denoiser only: the number of tokens in the gap.")] = None,
@@ -316,8 +329,9 @@ def generate(
         float | None, Option(help="Denoiser only: the probability at which the adaptive policy accepts a token.")
     ] = None,
     device: Annotated[str, Option(help="The device to run on: cpu, cuda or auto.")] = "auto",
+    as_json: AsJSON = False,
 ) -> None:
-    """Continue a prompt with a trained model.
+    """Continue one prompt or several with a trained model.
 
     An option that is left out takes the default of the model's family.
     """
@@ -335,8 +349,16 @@ def generate(
         "policy": policy,
         "threshold": threshold,
     }
-    text = api.load(model, device).generate(prompt, suffix=suffix, **options)
-    _print_text(text)
+    if prompt and prompts_file is not None:
+        raise UserError("--prompt and --prompts cannot be combined. Add the prompt to the file.")
+    from raylm.data.read.prompt_file import read_prompts  # It imports pyarrow.
+
+    prompts = [prompt] if prompts_file is None else read_prompts(Place.of(prompts_file))
+    texts = api.load(model, device).generate(prompts, suffix=suffix, stop=stop, echo=not as_json, **options)
+    if as_json:
+        _print_json([{"prompt": given, "generated": text} for given, text in zip(prompts, texts, strict=True)])
+    else:
+        _print_text("\n---\n".join(texts))
 
 
 @app.command()

@@ -2,8 +2,8 @@
 
 Training masks part of each sequence, either at scattered positions or from some position to the end. The model is told
 the noise level, which is the fraction of tokens that are masked. The loss is the cross-entropy at the masked positions.
-It is not a likelihood or a bound on one, so there is no perplexity. Generation starts from masks and fills them in over
-several passes.
+It is not a likelihood, so bits per byte and task scores come from a bound; see `raylm.models.likelihood_bound`.
+Generation starts from masks and fills them in over several passes.
 
 Source: this reproduces a small masked-denoising model for TinyStories, called "the original" below. It fills masks on
 the cosine schedule of Chang et al., "MaskGIT: Masked Generative Image Transformer" (2022).
@@ -17,7 +17,7 @@ Shapes:
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -27,6 +27,8 @@ from torch import Tensor, nn
 from raylm.errors import UserError
 from raylm.models.family import TRAINING_FLOPS_PER_MULTIPLY_ADD, Family, target_ranks
 from raylm.models.layers import GatedMLP, RMSNorm, attend, check_context
+from raylm.models.likelihood import Request, Scores
+from raylm.models.likelihood_bound import bound_requests, bound_sequences
 from raylm.models.sampling import sample_tokens
 from raylm.models.structures import Batch, Cache, Group, Outcome, State, Sums
 from raylm.ops import dispatch, upcast
@@ -98,6 +100,7 @@ class Block(nn.Module):
 
 class Denoiser(Family):
     is_causal = False
+    is_bound = True
     sampling = Filling(max_tokens=64, temperature=0.5, top_k=40)  # The original's defaults.
     settings: DenoiserSettings
 
@@ -211,7 +214,7 @@ class Denoiser(Family):
     # Evaluation.
 
     def evaluate(self, rows: Sequence[np.ndarray], numbers: Sequence[int], unigram: Tensor) -> Sums:
-        """Return sums with one entry for each of EVALUATION_RATES.
+        """Return sums with one entry for each of EVALUATION_RATES, and two more sums for the likelihood bound.
 
         A mask depends only on the rate and on the sequence's index in its split, so all runs get the same masks.
         """
@@ -233,6 +236,9 @@ class Denoiser(Family):
                 sums["unigram_loss"][index] -= unigram[targets].sum()
                 sums["unigram_accuracy"][index] += (targets == unigram.argmax()).sum()
                 sums["targets"][index] += len(targets)
+
+        sums["loss_bound"] = unigram.new_tensor(-bound_sequences(self, rows, numbers))
+        sums["bound_targets"] = unigram.new_tensor(sum(len(sequence) for sequence in rows))
         return sums
 
     def evaluation_metrics(self, sums: Sums) -> dict[str, float]:
@@ -240,12 +246,23 @@ class Denoiser(Family):
         by_rate = {name: sums[name] / sums["targets"] for name in _METRICS}
         metrics = {name: float(values.mean()) for name, values in by_rate.items()}
         metrics["targets"] = round(float(sums["targets"].sum()))
+        if "loss_bound" in sums:  # A subclass may have its own `evaluate`.
+            metrics["loss_bound"] = float(sums["loss_bound"] / sums["bound_targets"])
 
         for index, rate in enumerate(EVALUATION_RATES):
             for name, values in by_rate.items():
                 metrics[f"mask_{rate}/{name}"] = float(values[index])
             metrics[f"mask_{rate}/targets"] = round(float(sums["targets"][index]))
         return metrics
+
+    # Scoring continuations.
+
+    @property
+    def longest_continuation(self) -> int:
+        return self.seq_len - 1  # The start token takes a position.
+
+    def score_requests(self, requests: Sequence[Request], before_pass: Callable[[], object]) -> Scores:
+        return bound_requests(self, requests, before_pass)
 
     # Generation.
 

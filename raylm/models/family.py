@@ -8,6 +8,7 @@ override any other method, and training calls them in this order:
                     for each update: separate_sequences and objective on each micro-batch, the optimizer, after_update
                     after_step, training_metrics
     to evaluate     evaluate on each micro-batch, evaluation_metrics
+    to score tasks  score_requests
     to sample       generate
 
 A step consumes one batch of sequences. It makes one optimizer update, unless `updates` splits it into several.
@@ -25,13 +26,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from raylm.errors import Diverged
-from raylm.models.sampling import sample_tokens
+from raylm.errors import Diverged as Diverged  # Users' stored families may import it from here.
+from raylm.models.generation import sample_continuations
+from raylm.models.likelihood import Request, Scores, score_plain, score_sharing_contexts
 from raylm.models.structures import Batch, Cache, Group, Outcome, State, Sums
 from raylm.ops import upcast
 from raylm.ops.compiling import compile_function
 from raylm.ops.cross_entropy import IGNORED, cross_entropy, tokens_per_chunk
 from raylm.ops.dispatch import use_fast_path
+from raylm.settings.families import OwnSettings
 from raylm.settings.sampling import Sampling
 from raylm.vocabulary import Vocabulary
 
@@ -48,20 +51,28 @@ class Family(nn.Module):
     """A language model, together with how it is trained, evaluated and sampled.
 
     Attributes:
-        is_causal: Whether the loss is the negative log-likelihood of the text. Only then is it reported in bits per
-            byte. A family that sets this to False is one that can fill gaps, and `generate` may be given a suffix.
+        is_causal: Whether the loss is the negative log-likelihood of the text. A family that sets this to False
+            is one that can fill gaps, and `generate` may be given a suffix.
+        is_bound: Whether `score_requests` gives only a lower bound on the log-probability. A family that is not causal
+            needs this to be scored on tasks, and the metric "loss_bound" to have bits per byte.
         sampling: The default settings of generation.
         settings: The `model` section of the run's settings. Each `model.KEY` is an attribute of it.
         vocabulary: The number of token ids, and which ids are special.
         seq_len: The length of the training sequences.
         context: The most positions that the model can see at once, or None for no limit. It starts as `seq_len`.
         stop_ids: The ids that end a document in generation: the end id, and any others that a published model has.
+        cache_is_batch_first: Whether all that the cache holds is tensors in `cache.layers` whose first dimension is the
+            batch, and `features` can take several tokens after cached ones. raylm may then copy and drop the cache's
+            rows, which is faster. It is False for a user's family, even a subclass of a built-in one, unless that
+            sets it.
         recompute: Whether activation checkpointing is on. `accelerate` sets it.
         compiled: The compiled function through which `run` calls blocks, or None. `accelerate` sets it.
     """
 
     is_causal: ClassVar[bool] = True
+    is_bound: ClassVar[bool] = False
     sampling: ClassVar[Sampling] = Sampling()
+    cache_is_batch_first: bool = False
 
     def __init__(self, settings: Any, vocabulary: Vocabulary, seq_len: int) -> None:
         """A subclass takes the same arguments, calls this first, and then creates and initialises its modules.
@@ -75,6 +86,8 @@ class Family(nn.Module):
         self.seq_len = seq_len
         self.context: int | None = seq_len
         self.stop_ids = {vocabulary.end_id}
+        if type(self).__module__.startswith("raylm.") and not isinstance(settings, OwnSettings):
+            self.cache_is_batch_first = True
         self.recompute = False
         self.compiled: Callable[..., Any] | None = None
 
@@ -286,6 +299,20 @@ class Family(nn.Module):
             "targets": round(targets),
         }
 
+    @property
+    def longest_continuation(self) -> int | None:
+        """The most tokens that `score_requests` can score after one context, or None for no limit."""
+        return self.context
+
+    def score_requests(self, requests: Sequence[Request], before_pass: Callable[[], object]) -> Scores:
+        """Yield `(index, (log-probability, is_greedy))` for each pair of a context's and a continuation's token ids.
+
+        Any order will do. A context may be empty or too long, but a continuation is neither. Call `before_pass` before
+        each call of `features`, which keeps the ranks of a sharded model in step.
+        """
+        score = score_sharing_contexts if self.cache_is_batch_first else score_plain
+        return score(self, requests, before_pass)
+
     def never_sampled(self, width: int) -> list[int]:
         """Return the ids to exclude from sampling, given that there are `width` logits.
 
@@ -304,31 +331,12 @@ class Family(nn.Module):
         `suffix` is the text after a gap to fill, and only a family that is not causal is given one. The default
         samples one token at a time, from the last `context` tokens.
         """
-        generator = torch.Generator().manual_seed(sampling.seed)
-        ids = list(prompt) or [self.vocabulary.end_id]  # In training, a new document follows the end id.
-        prompt_length = len(ids)
-        context_start = 0
-        cache = Cache()
+        return sample_continuations(self, [prompt], sampling)[0]
 
-        while len(ids) - prompt_length < sampling.max_tokens:
-            if self.context and len(ids) - context_start > self.context:
-                # Dropping the oldest token shifts every position, which invalidates the cache.
-                context_start = len(ids) - self.context
-                cache = Cache()
-
-            uncached_ids = torch.tensor([ids[context_start + cache.length :]], device=self.device)
-            last_features = self.features(uncached_ids, cache)[0, -1]
-            logits = upcast(self.logits(last_features)).cpu()
-            if logits.isnan().any():
-                raise Diverged("The model's output is not a number, so nothing can be sampled. It has diverged.")
-            logits[self.never_sampled(len(logits))] = -math.inf
-
-            token = int(sample_tokens(logits[None], sampling, generator, seen=ids))
-            if token in self.stop_ids and sampling.stop_at_end:
-                break
-            ids.append(token)
-
-        return ids[prompt_length:]
+    @property
+    def has_own_generate(self) -> bool:
+        """Whether the family overrides `generate`. If not, several prompts can be continued in one batch."""
+        return type(self).generate is not Family.generate
 
 
 def target_ranks(logits: Tensor, targets: Tensor) -> Tensor:

@@ -1,17 +1,25 @@
-"""A trained model with its tokenizer, for generating text and computing logits."""
+"""A trained model with its tokenizer, for generating text, scoring it and computing logits."""
 
 import re
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 
 from raylm.artifacts import trust
 from raylm.artifacts.model_folder import ModelFolder, phases
+from raylm.artifacts.model_text import ModelText
+from raylm.data.stop_strings import StopStrings
 from raylm.errors import UserError
+from raylm.models import likelihood
+from raylm.models.generation import generate_many
 from raylm.settings.sampling import Filling, Sampling
-from raylm.terminal import html_facts, plural
+from raylm.terminal import html_facts, plural, warn
 from raylm.training.weights import load_model
+
+Text = str | Sequence[int]  # A text, or its token ids.
+Stop = str | Sequence[str] | None
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -47,6 +55,13 @@ def _parse_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def _is_list_of_prompts(prompt: Any) -> bool:
+    """A list of numbers is one prompt of token ids, and so is an empty list."""
+    if not isinstance(prompt, list | tuple) or not prompt:
+        return False
+    return isinstance(prompt[0], str | list | tuple) or getattr(prompt[0], "ndim", 0) > 0
+
+
 class Model:
     """What `raylm.load` returns. Its `module` is the torch module, which maps token ids to logits."""
 
@@ -58,8 +73,7 @@ class Model:
         self.tokenizer = folder.tokenizer()
         self.module = load_model(folder).to(torch_device)
 
-        start_id = folder.blueprint.settings.document_start_id()
-        self._start = [] if start_id is None else [start_id]
+        self._text = ModelText(self.tokenizer, folder.blueprint)
         self._published = folder.published
         if self._published:
             self.module.stop_ids = {folder.blueprint.vocabulary.end_id, *self._published.stop_ids}
@@ -88,16 +102,7 @@ class Model:
 
         For a model of pre-tokenized data, the text is numbers with spaces or commas between.
         """
-        return self._with_start(self._encode_without_start(text))
-
-    def _encode_without_start(self, text: str) -> list[int]:
-        if self.tokenizer.vocabulary.is_text:
-            return self._encode_text(text)
-        return self._parse_token_ids(text)
-
-    def _with_start(self, token_ids: list[int]) -> list[int]:
-        """A chat template may have written the start token already."""
-        return token_ids if token_ids[:1] == self._start else self._start + token_ids
+        return self._text.with_start(self._encode_without_start(text))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids)
@@ -108,26 +113,126 @@ class Model:
         with torch.no_grad():
             return self.module(token_ids)[0]
 
-    @overload
-    def generate(self, prompt: str = "", *, suffix: str | None = None, **options: Unpack[SamplingOptions]) -> str: ...
+    @property
+    def is_bound(self) -> bool:
+        """Whether `loglikelihood` gives only a lower bound, as it does for a denoiser."""
+        return self.module.is_bound
+
+    def loglikelihood(self, requests: Iterable[tuple[Text, Text]]) -> list[tuple[float, bool]]:
+        """For each (context, continuation), the continuation's log-probability in nats and whether it is greedy.
+
+            model.loglikelihood([("The capital of France is", " Paris"), ("The capital of France is", " Rome")])
+
+        Texts are encoded as lm-evaluation-harness does it, and token ids are taken as they are. A context that is too
+        long loses its first tokens. A character that the tokenizer lacks is scored as its unknown token, with a
+        warning. If `is_bound` is true, each log-probability is a seeded estimate of a lower bound.
+        """
+        encoded = [self._encode_request(request) for request in requests]
+        incomplete = sum(self._text.has_unknown(context + continuation) for context, continuation in encoded)
+        if incomplete:
+            warn(
+                f"The tokenizer lacks characters of {plural(incomplete, 'request')}. "
+                "They are scored as its unknown token, so those scores do not compare with another tokenizer's."
+            )
+        with torch.no_grad():
+            return likelihood.loglikelihood(self.module, encoded)
+
+    def _encode_request(self, request: Any) -> tuple[list[int], list[int]]:
+        match request:
+            case (str(context), str(continuation)):
+                return self._text.encode_pair(context, continuation)
+            case (context, continuation) if not isinstance(context, str) and not isinstance(continuation, str):
+                return self._to_token_ids(context) or self._text.with_start([]), self._to_token_ids(continuation)
+        raise UserError(
+            f"loglikelihood takes a list of (context, continuation) pairs, and was given {reprlib.repr(request)} as "
+            "one. Give two texts, or two lists of token ids."
+        )
+
     @overload
     def generate(
-        self, prompt: list[int], *, suffix: list[int] | None = None, **options: Unpack[SamplingOptions]
+        self,
+        prompt: str = "",
+        *,
+        suffix: str | None = None,
+        stop: Stop = None,
+        echo: bool = True,
+        **options: Unpack[SamplingOptions],
+    ) -> str: ...
+    @overload
+    def generate(
+        self,
+        prompt: list[int],
+        *,
+        suffix: list[int] | None = None,
+        stop: Stop = None,
+        echo: bool = True,
+        **options: Unpack[SamplingOptions],
     ) -> list[int]: ...
-    def generate(self, prompt: Any = "", *, suffix: Any = None, **options: Unpack[SamplingOptions]) -> str | list[int]:
-        """The prompt and its continuation. With `suffix`, a denoiser fills the gap between the two instead.
+    @overload
+    def generate(
+        self,
+        prompt: list[str] | list[list[int]],
+        *,
+        suffix: Text | None = None,
+        stop: Stop = None,
+        echo: bool = True,
+        **options: Unpack[SamplingOptions],
+    ) -> list[Any]: ...
+    def generate(
+        self,
+        prompt: Any = "",
+        *,
+        suffix: Any = None,
+        stop: Stop = None,
+        echo: bool = True,
+        **options: Unpack[SamplingOptions],
+    ) -> Any:
+        """The prompt and its continuation. The result is text if the prompt is, and token ids otherwise.
 
-        The result is text if the prompt is, and token ids otherwise. A prompt of token ids gets no start token.
+        Args:
+            prompt: A text, token ids, or a list of either. A list is run in batches, and gives a list of what each
+                prompt gives alone. A prompt of token ids gets no start token.
+            suffix: A denoiser fills the gap between the prompt and this, instead of continuing the prompt.
+            stop: One or several strings. The continuation ends before the first of them that it contains.
+            echo: With False, the result is only what was generated.
+            options: How to sample.
         """
         sampling = self._sampling_settings(options, has_suffix=suffix is not None)
-        is_text = isinstance(prompt, str)
-        prompt_ids = self._encode_without_start(prompt) if is_text else self._to_token_ids(prompt)
-        input_ids = self._with_start(prompt_ids) if is_text or not prompt_ids else prompt_ids
-        suffix_ids = None if suffix is None else self._to_token_ids(suffix)
+        stops = self._stop_strings(stop, has_suffix=suffix is not None)
+        is_list = _is_list_of_prompts(prompt)
+        prompts = list(prompt) if is_list else [prompt]
+        are_texts = [isinstance(each, str) for each in prompts]
+        prompt_ids = [self._encode_prompt(each) for each in prompts]
+        input_ids = [
+            self._text.with_start(ids) if is_text or not ids else ids
+            for ids, is_text in zip(prompt_ids, are_texts, strict=True)
+        ]
+
+        suffix_ids = [] if suffix is None else self._to_token_ids(suffix)
         with torch.no_grad():
-            generated_ids = self.module.generate(input_ids, sampling, suffix_ids)
-        token_ids = prompt_ids + generated_ids + (suffix_ids or [])
-        return self.decode(token_ids) if is_text else token_ids
+            if suffix is None:
+                continuations = generate_many(self.module, input_ids, sampling, stops.is_reached)
+            else:
+                continuations = [self.module.generate(ids, sampling, suffix_ids) for ids in input_ids]
+
+        results: list[str | list[int]] = []
+        for ids, generated, is_text in zip(prompt_ids, continuations, are_texts, strict=True):
+            if not is_text:
+                kept = stops.ids(ids, generated)
+                results.append(ids + kept + suffix_ids if echo else kept)
+            elif echo:
+                results.append(stops.text(ids, generated + suffix_ids, with_prompt=True))
+            else:
+                results.append(stops.text(ids, generated))
+        return results if is_list else results[0]
+
+    def _stop_strings(self, stop: Stop, has_suffix: bool) -> StopStrings:
+        strings = [] if stop is None else list(stop) if isinstance(stop, list | tuple | set) else [stop]
+        if strings and has_suffix:
+            raise UserError("A gap has a fixed length, so stop has no effect with suffix. Leave one of them out.")
+        if not self.tokenizer.vocabulary.is_text:
+            strings = [self.decode(self._text.encode(str(string))) for string in strings]
+        return StopStrings(self.tokenizer, strings)
 
     def _sampling_settings(self, options: SamplingOptions, has_suffix: bool) -> Sampling:
         """The family's defaults with the given options. Options for filling gaps are refused unless it can fill."""
@@ -143,35 +248,25 @@ class Model:
             raise UserError(f"{unsupported[0]} is for a denoiser; this model only continues text.")
         return defaults.checked(defaults.model_dump() | given)
 
-    def _to_token_ids(self, text_or_ids: str | Sequence[int]) -> list[int]:
+    def _encode_prompt(self, prompt: Text) -> list[int]:
+        return self._encode_without_start(prompt) if isinstance(prompt, str) else self._to_token_ids(prompt)
+
+    def _to_token_ids(self, text_or_ids: Text) -> list[int]:
         if isinstance(text_or_ids, str):
             return self.encode(text_or_ids)
-        token_ids = [int(token_id) for token_id in text_or_ids]
-        self._check_in_vocabulary(token_ids)
+        try:
+            token_ids = [int(token_id) for token_id in text_or_ids]
+        except (TypeError, ValueError):
+            raise UserError(f"{reprlib.repr(text_or_ids)} is neither a text nor a list of token ids.") from None
+        self._text.check_in_vocabulary(token_ids)
         return token_ids
 
-    def _encode_text(self, text: str) -> list[int]:
-        # Python turns the bytes of a command line that are not UTF-8 into surrogates.
-        if any("\ud800" <= character <= "\udfff" for character in text):
-            raise UserError("The prompt is not valid UTF-8. Check the terminal's encoding.")
+    def _encode_without_start(self, text: str) -> list[int]:
+        """Encode a prompt, and refuse characters that the tokenizer lacks."""
+        token_ids = self._text.encode(text)
         encode = self.tokenizer.encode_plainly
-        token_ids = self._published.encode_prompt(text) if self._published else encode(text).tolist()
         unknown_id = self.tokenizer.vocabulary.unknown_id
         if unknown_id in token_ids and unknown_id in encode(text):  # A prompt may spell that token on purpose.
             unknown = "".join(character for character in dict.fromkeys(text) if unknown_id in encode(character))
             raise UserError(f"The model's tokenizer does not know {unknown or text!r}. Leave that out of the prompt.")
         return token_ids
-
-    def _parse_token_ids(self, text: str) -> list[int]:
-        words = text.strip().strip("[]").replace(",", " ").split()
-        if not all(word.isdecimal() for word in words):
-            raise UserError(f"This model reads token ids, not text. Give a prompt such as '12 7', not {text!r}.")
-        token_ids = [int(word) for word in words]
-        self._check_in_vocabulary(token_ids)
-        return token_ids
-
-    def _check_in_vocabulary(self, token_ids: list[int]) -> None:
-        vocab_size = self.tokenizer.vocabulary.size
-        for token_id in token_ids:
-            if not 0 <= token_id < vocab_size:
-                raise UserError(f"The token id {token_id} is not in this model's vocabulary. Use 0…{vocab_size - 1}.")
