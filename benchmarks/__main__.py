@@ -21,6 +21,7 @@ NAMES = [
     "overhead",
     "preparation",
     "tokenizing",
+    "shared_contexts",
     "early_stopping",
     "drill",
     "status",

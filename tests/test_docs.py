@@ -215,6 +215,7 @@ def test_the_tutorial_leads_from_text_files_to_a_model_in_transformers(cli, caps
 
 
 @pytest.mark.slow
-def test_the_python_example_runs(capsys):
-    exec(code_blocks(ROOT / "docs/results.md", "python")[0], {})
+def test_the_python_examples_run(capsys):
+    for example in code_blocks(ROOT / "docs/results.md", "python"):
+        exec(example, {})
     assert "torch.Size([" in capsys.readouterr().out
