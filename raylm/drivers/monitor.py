@@ -64,8 +64,8 @@ class Monitor:
                 self._on_start(event)
             case Stepped():
                 self._on_step(event)
-            case Recorded(record) if "val/loss" in record:
-                say(f"step {record['step']:,}  validation {_format_scores(record, prefix='val/')}")
+            case Recorded(record):
+                _show_evaluation(record)
             case Sampled(record):
                 lines = record["text"].strip("\n").split("\n")
                 say("\n".join(f"  │ {line}" for line in lines), "dim")
@@ -109,6 +109,14 @@ class Monitor:
         if not self.has_bar:
             self.progress_line.update(f"step {event.step:,}/{total_steps:,}  {status}")
             self.last_line_time = now
+
+
+def _show_evaluation(record: dict[str, Any]) -> None:
+    """Print the scores of a record, which has none unless its step was evaluated."""
+    for prefix, label in (("", ""), ("average/", "averaged weights: ")):
+        start = f"step {record['step']:,}  {label}"
+        if f"{prefix}val/loss" in record:
+            say(f"{start}validation {_format_scores(record, prefix=f'{prefix}val/')}")
 
 
 def format_epochs(epochs: dict[str, float], unit: str = "") -> str:
@@ -174,6 +182,10 @@ def result_facts(run: Run, is_text: bool) -> dict[str, str]:
     if report["test"]:
         lines["Test"] = _format_scores(report["test"])
     lines["Model"] = run.best
+    if "average" in report:
+        lines["Averaged"] = run.average
+        if report["average"]["val"]:
+            lines["Averaged"] += f"  (validation {_format_scores(report['average']['val'])})"
     lines["Next"] = command("generate", run.path, "--prompt", "The" if is_text else "0")
     lines[""] = command("report", run.path)  # The empty label continues "Next".
     return lines

@@ -19,6 +19,7 @@ MAX_MARKS = 200
 _LOSS_X_LABELS = {"step": "steps", "tokens": "tokens", "perf/train_seconds": "training seconds"}
 # These compare only within a group.
 _GROUP_METRICS = {
+    "average/val/loss": "Validation loss of the averaged weights",
     "val/accuracy": "Validation accuracy",
     "val/active_expert_loss": "Validation loss with the active expert only",
 }

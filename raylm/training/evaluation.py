@@ -18,6 +18,7 @@ from raylm.data.dataset import Dataset
 from raylm.data.loader import BatchLoader
 from raylm.data.tokenizer import Tokenizer
 from raylm.models.family import Family, Sums
+from raylm.models.rows import is_prompted, scored_targets
 from raylm.training import hardware
 from raylm.training.distributed import ProcessGroup, add_sums
 
@@ -94,7 +95,7 @@ def evaluate_on_this_rank(
                 indices = [number * len(sequences) // count for number in range(part.start, part.stop)]
                 batch = [sequences[index] for index in indices]
                 scored = model.evaluate(batch, indices, unigram)
-                if count < len(sequences):
+                if count < len(sequences) or is_prompted(batch[0]):  # The manifest's totals include the prompts.
                     scored = scored | {PART_KEY: _measure_part(batch, loader, sequences.positions)}
                 if position >= len(micro_batches):
                     scored = {key: torch.zeros_like(value) for key, value in scored.items()}
@@ -104,7 +105,7 @@ def evaluate_on_this_rank(
 
 
 def _measure_part(batch: list[np.ndarray], loader: BatchLoader, source_positions: int) -> torch.Tensor:
-    targets = np.concatenate([sequence[1:] for sequence in batch])
+    targets = np.concatenate([scored_targets(sequence) for sequence in batch])
     text_bytes = loader.dataset.tokenizer.byte_lengths[targets].sum()
     return torch.tensor([loader.tokens_in(batch) / source_positions, len(targets), text_bytes], dtype=torch.float64)
 

@@ -6,10 +6,10 @@ The position in the data and all randomness are computed from the step number, s
 
 import math
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from raylm.artifacts.job import Job
 from raylm.data.loader import BatchLoader
@@ -30,6 +30,8 @@ from raylm.training.resuming import checkpoint_to_resume, on_this_node
 from raylm.training.run_watch import RunWatch
 from raylm.training.step import StepResult, TrainStep, Update
 from raylm.training.weights import load_into
+
+T = TypeVar("T")
 
 SIGNALS_TO_END = {"stop", "folder_disturbed"}
 SIGNALS_TO_SAVE = {*SIGNALS_TO_END, "save_timer_expired"}
@@ -201,7 +203,7 @@ class TrainingLoop:
         self.model.begin_step(max(0, step - 1))
         if step == 0 and self.config.train.eval_at_start:
             scores = self._evaluate("validation", self.config.train.eval_rows)
-            self.logger.log_metrics({"step": 0, "tokens": 0} | _with_val_prefix(scores))
+            self.logger.log_metrics({"step": 0, "tokens": 0} | _prefixed("val/", scores))
 
     def _load_batch(self, step: int) -> tuple[int, list[Update]]:
         """The number of tokens in a step's batch, and this rank's micro-batches."""
@@ -232,7 +234,9 @@ class TrainingLoop:
 
         record = self.metrics.of_step(result, lr_scale) | self.metrics.of_speed()
         if self._is_evaluated(self.progress.step):
-            record |= _with_val_prefix(self._validate())
+            record |= _prefixed("val/", self._validate())
+            if self.train_step.average:
+                record |= _prefixed("average/val/", self._evaluate("validation", settings.eval_rows, averaged=True))
         record |= self.metrics.take_peaks()
         self.logger.log_metrics(record)
 
@@ -241,7 +245,7 @@ class TrainingLoop:
             self._write_sample(record.get("val/loss"))
         return record
 
-    def _evaluate(self, split: str, max_sequences: int | None = None) -> dict[str, float]:
+    def _evaluate(self, split: str, max_sequences: int | None = None, *, averaged: bool = False) -> dict[str, float]:
         evaluate = partial(
             evaluation.evaluate,
             self.model,
@@ -252,14 +256,22 @@ class TrainingLoop:
             max_sequences,
             in_lockstep=self.parallel.needs_lockstep,
         )
-        with self._saving_if_data_is_lost(), wall_time.spent_on(self.progress, "evaluation"):
-            scores = self.parallel.infer(evaluate)
-        if scores and not math.isfinite(scores["loss"]):
+        # The model must have its own weights back before a lost shard makes the run save.
+        with self._saving_if_data_is_lost():
+            scores = self._infer(evaluate, averaged=averaged)
+        if scores and not averaged and not math.isfinite(scores["loss"]):
             raise Diverged(
                 f"At step {self.progress.step}, the {split} loss is not finite: the run has diverged. "
                 "Its checkpoints are untouched. Lower optim.lr."
             )
         return scores
+
+    def _infer(self, function: Callable[[], T], *, averaged: bool = False) -> T:
+        """Call a function that runs the model, with the moving average of the weights if `averaged` is set."""
+        average = self.train_step.average
+        weights = average.applied() if average and averaged else nullcontext()
+        with wall_time.spent_on(self.progress, "evaluation"), weights:
+            return self.parallel.infer(function)
 
     def _validate(self) -> dict[str, float]:
         """Score a fixed part of the validation split, and note whether this step is the best so far."""
@@ -275,8 +287,7 @@ class TrainingLoop:
             return
         prompt = self.config.train.sample_prompt
         sample = partial(evaluation.sample, self.model, self.tokenizer, prompt, self.train_step.precision)
-        with wall_time.spent_on(self.progress, "evaluation"):
-            text = self.parallel.infer(sample)
+        text = self._infer(sample)
         self.logger.log_sample({"step": self.progress.step, "val/loss": val_loss, "text": text})
 
     def _save_timer_expired(self) -> bool:
@@ -325,6 +336,11 @@ class TrainingLoop:
             self.checkpointer.publish_final(self.progress)
         report = self.metrics.final_report()
         report["val"] = self._evaluate("validation") or None
+        if self.train_step.average:
+            report["average"] = {
+                "val": self._evaluate("validation", averaged=True) or None,
+                "test": self._evaluate("test", averaged=True) or None,
+            }
         report["test"] = None
         if self.loader.held_out("test"):
             with on_this_node(Place.of(self.job.run.best), self.job, self.process_group) as best:
@@ -346,5 +362,5 @@ def _is_multiple(step: int, interval: int) -> bool:
     return interval > 0 and step % interval == 0
 
 
-def _with_val_prefix(scores: dict[str, float]) -> dict[str, Any]:
-    return {f"val/{key}": value for key, value in scores.items()}
+def _prefixed(prefix: str, scores: dict[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}{key}": value for key, value in scores.items()}
