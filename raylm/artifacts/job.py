@@ -9,6 +9,7 @@ from typing import Any
 from raylm.artifacts.model_folder import ModelFolder
 from raylm.artifacts.run import Run
 from raylm.data.dataset import Dataset
+from raylm.data.tasks import Tasks
 from raylm.models.blueprint import Blueprint
 from raylm.settings.config import Config
 from raylm.storage import digest
@@ -30,6 +31,7 @@ class Job:
     shuffle_shards: int | None = None
     # Whether other micro-batches would change more than rounding; see `raylm.drivers.micro_batching`.
     depends_on_micro_batches: bool = False
+    tasks: Tasks = field(default_factory=Tasks)
     fence: Fence | None = None  # Proof that the driver still holds the run folder.
     started_at: float = field(default_factory=time.time)  # When the command began to train this job.
 

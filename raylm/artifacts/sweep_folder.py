@@ -30,6 +30,7 @@ RECORD = "sweep.json"
 TRIALS_TABLE = "trials.csv"
 BEST_RECIPE = "best.yaml"
 LOST_COLUMN = "text_lost"
+TASK_ITEMS_KEY = "the items of the metric's task"  # In the identity of a sweep whose metric is a task's score.
 NO_METRIC = "There is no metric"  # This begins the reason of a trial that did not log the sweep's metric.
 # A tokenizer that loses more of the validation text than this has a clearly easier task. A smaller loss saves it less
 # than 0.01 bits per byte, since a byte has 8.
@@ -119,7 +120,8 @@ class SweepFolder:
         """Go on under this identity. It may have another metric only if no trial has a score in the present one."""
         stored_identity = self.identity
         if all(trial.score is None for trial in self.trials):
-            stored_identity = stored_identity | {key: identity.get(key) for key in ("metric", "sweep.mode")}
+            of_metric = ("metric", "sweep.mode", TASK_ITEMS_KEY)
+            stored_identity = stored_identity | {key: identity.get(key) for key in of_metric}
         changes = differences(stored_identity, identity)
         if changes:
             raise UserError(f"{self.place} holds another sweep: {'; '.join(changes)}. Choose another run.dir.")

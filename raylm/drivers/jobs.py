@@ -28,6 +28,7 @@ from raylm.data.build import as_begun, prepare
 from raylm.data.build.builder import Mapper
 from raylm.data.chunk_counts import chunk_counts
 from raylm.data.dataset import Dataset
+from raylm.data.tasks import Tasks, read_tasks
 from raylm.data.tokenizer import Tokenizer
 from raylm.drivers import continuing, earlier_runs, micro_batching
 from raylm.drivers.provenance import collect_provenance
@@ -36,6 +37,7 @@ from raylm.models.blueprint import Blueprint
 from raylm.settings.config import DEFAULT_SHUFFLE_SHARDS, Config
 from raylm.settings.families import OwnSettings
 from raylm.storage import Place, digest, storage_root
+from raylm.training.tasks.suite import check_reads_text
 from raylm.vocabulary import Vocabulary
 
 # Stored runs hold hashes of these lengths in hexadecimal digits. With other lengths, they would not resume.
@@ -52,16 +54,19 @@ class JobBuilder:
     config: Config  # With the origin's architecture filled in.
     origin: ModelFolder | None  # What `train.init_from` or `train.resume_from` names.
     source: str | None  # The source code of a user's own family.
+    tasks: Tasks
 
     @classmethod
     def of(cls, config: Config) -> Self:
         if config.optim.name == "adamw8bit" and not importlib.util.find_spec("bitsandbytes"):
             raise UserError("optim.name=adamw8bit needs bitsandbytes. Install it, or raylm's extra `8bit`.")
+        tasks = read_tasks(config.eval)
+        check_reads_text(tasks, is_text=config.data.tokenizer != "none")
         origin = continuing.find_origin(config)
         if origin:
             config = continuing.adopt_architecture(config, origin)
         source = _read_family_source(config.model.family) if isinstance(config.model, OwnSettings) else None
-        return cls(config, origin, source)
+        return cls(config, origin, source, tasks)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -95,6 +100,10 @@ class JobBuilder:
                 from raylm.training.sharding_plan import check_shardable  # It imports torch.
 
                 check_shardable(model)
+            if self.tasks:
+                from raylm.models.likelihood import check_requests  # It imports torch.
+
+                check_requests(model, [])
         if self.origin:
             continuing.warn_of_shorter_sequences(self.config, self.origin)
         if self.config.run.dir:
@@ -141,6 +150,7 @@ class JobBuilder:
         if earlier is not self:
             return earlier.job(name, dataset)
 
+        check_reads_text(self.tasks, is_text=dataset.vocabulary.is_text)
         trust.note_training(self.config, self.source)
         loader.check_size(dataset, self.config)
         identity = self.identity() | {DATA_KEY: dataset.identity}
@@ -161,6 +171,7 @@ class JobBuilder:
             provenance=collect_provenance(self.config, dataset, self.origin),
             origin=self.origin,
             shuffle_shards=self._shuffle_shards(run),
+            tasks=self.tasks,
         )
         return micro_batching.settle(job, lambda identity: self._run_folder(name, identity))
 

@@ -10,8 +10,10 @@ from raylm import terminal
 from raylm.artifacts.run import Run
 from raylm.data.dataset import Dataset
 from raylm.data.read import files
+from raylm.results import task_scores
 from raylm.terminal import command, duration, facts, plural, say, short, size, warn
 from raylm.training.events import Event, Notice, Recorded, Sampled, Started, Stepped
+from raylm.training.tasks.suite import from_metrics
 
 LOG_INTERVAL_SECONDS = 5.0  # The least time between two progress lines, where there is no bar.
 WALL_TIME_LABELS = {
@@ -117,6 +119,8 @@ def _show_evaluation(record: dict[str, Any]) -> None:
         start = f"step {record['step']:,}  {label}"
         if f"{prefix}val/loss" in record:
             say(f"{start}validation {_format_scores(record, prefix=f'{prefix}val/')}")
+        for name, scores in from_metrics(record, prefix).items():
+            say(f"{start}{name}  {task_scores.describe(scores)}")
 
 
 def format_epochs(epochs: dict[str, float], unit: str = "") -> str:
@@ -141,8 +145,10 @@ def _format_scores(metrics: dict[str, Any], prefix: str = "") -> str:
 
 
 def format_bits_per_byte(metrics: dict[str, Any], prefix: str = "") -> str:
-    """The figure with its unit, marked if the tokenizer lost text whose bytes it counts."""
+    """The figure with its unit, marked if it is a bound, or if the tokenizer lost text that it counts."""
     text = f"{metrics[prefix + 'bits_per_byte']:.3f} bits/byte"
+    if metrics.get(prefix + "is_bound"):
+        text = f"≤ {text}"
     lost_fraction = metrics.get(prefix + "lost_fraction")
     if lost_fraction:
         text += f" (reads too low: the tokenizer lost {100 * lost_fraction:.3g}% of the text)"
@@ -181,11 +187,15 @@ def result_facts(run: Run, is_text: bool) -> dict[str, str]:
             lines["Validation"] += "  (worse than the unigram baseline)"
     if report["test"]:
         lines["Test"] = _format_scores(report["test"])
+    for name, scores in report.get("tasks", {}).items():
+        lines[f"Task {name}"] = task_scores.describe(scores)
     lines["Model"] = run.best
     if "average" in report:
         lines["Averaged"] = run.average
         if report["average"]["val"]:
             lines["Averaged"] += f"  (validation {_format_scores(report['average']['val'])})"
+        for name, scores in report["average"].get("tasks", {}).items():
+            lines[f"Averaged, task {name}"] = task_scores.describe(scores)
     lines["Next"] = command("generate", run.path, "--prompt", "The" if is_text else "0")
     lines[""] = command("report", run.path)  # The empty label continues "Next".
     return lines

@@ -1,11 +1,14 @@
 """`raylm pretrain`: check the settings, prepare the data, lock the run folder, train, and print the result."""
 
+import json
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+
+import yaml
 
 from raylm import terminal
 from raylm.artifacts.cache_users import note_user
@@ -18,10 +21,12 @@ from raylm.drivers.stopping import locked_until_stopped
 from raylm.drivers.trackers.tracking import check_installed, tracking
 from raylm.errors import Diverged, RaylmError, Stopped
 from raylm.settings.config import Config
+from raylm.settings.section import flatten
 from raylm.storage import storage_root
 from raylm.storage.lock import Fence
-from raylm.terminal import facts, say, warn
+from raylm.terminal import command, facts, say, warn
 from raylm.training.events import Listener
+from raylm.training.tasks.suite import check_tasks
 
 # Runs the training loop, here or on Ray workers. It returns True at the run's end, and False after a stop request.
 Train = Callable[[Job, Listener, threading.Event], bool]
@@ -32,6 +37,7 @@ MAX_LISTED_DIFFERENCES = 4
 def pretrain(config: Config, name: str) -> Run:
     """Start the run that these settings describe, or resume it. `name` is the recipe's."""
     check_installed(config)
+    check_tasks(config.eval)
     builder = JobBuilder.of(config)
     builder.check()
     facts({"Output": config.run.dir or storage_root() / "runs"})
@@ -51,6 +57,7 @@ def pretrain(config: Config, name: str) -> Run:
                 warn("train.profile has no step to trace in a finished run. Choose another run.dir.")
             if config.run.trackers:
                 warn("run.trackers has nothing to log in a finished run.")
+            _warn_of_unscored_tasks(job)
         else:
             stop = threading.Event()
             with locked_until_stopped(run.place, stop) as fence, Monitor() as monitor:
@@ -59,6 +66,16 @@ def pretrain(config: Config, name: str) -> Run:
 
     facts(result_facts(run, dataset.vocabulary.is_text), terminal.result_console)
     return run
+
+
+def _warn_of_unscored_tasks(job: Job) -> None:
+    """A finished run scores nothing more, and its summary shows the scores that it ended with."""
+    stored = flatten(yaml.safe_load(job.run.config_file.read()))
+    settings = job.config.eval
+    if settings.tasks and (stored.get("eval.tasks"), stored.get("eval.limit")) != (settings.tasks, settings.limit):
+        limit = [f"eval.limit={settings.limit}"] if settings.limit else []
+        evaluate = command("evaluate", job.run.final, f"eval.tasks={json.dumps(settings.tasks)}", *limit)
+        warn(f"eval.tasks are not scored in a finished run. Score them with: {evaluate}")
 
 
 def _connect_and_train(cluster: Cluster, job: Job, listener: Listener, stop: threading.Event) -> bool:

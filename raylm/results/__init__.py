@@ -3,7 +3,8 @@
 Start with `model.py`, which holds the `Model` that `raylm.load` returns.
 
 - `finding.py` resolves the name that a user gives to a model folder.
-- `scoring.py` is `raylm evaluate`.
+- `scoring.py` is `raylm evaluate`. `task_scores.py` formats the scores of tasks, and `lm_eval.py` offers a model to
+  lm-eval.
 - `status.py` is `raylm status`. It finds runs with `run_folders.py`, and `status_table.py` lays out its rows.
 - `report.py` is `raylm report`. It reads runs with `run_summary.py`, groups them with `comparability.py`, chooses
   charts with `report_charts.py`, draws them with `charts.py` and fills `report.html`.

@@ -12,7 +12,7 @@ import jinja2
 from raylm.artifacts.run import Run
 from raylm.artifacts.sweep_folder import SweepFolder, Trial
 from raylm.errors import UserError
-from raylm.results import report_charts, run_folders
+from raylm.results import report_charts, run_folders, task_scores
 from raylm.results.charts import PALETTE, Line, colours
 from raylm.results.comparability import Group, group_runs
 from raylm.results.run_folders import DAMAGE, RunFolder, common_parent, describe_damage, name_within
@@ -50,6 +50,7 @@ def render(places: Sequence[Place]) -> str:
         styles=styles,
         columns=[column for column in runs[0].cells if any(run.cells[column] for run in runs)] if runs else [],
         footnotes=_footnotes(runs),
+        tasks=_task_table(runs),
         notes=_notes(runs, content.left_out),
         group_charts=[list(report_charts.group_charts(group, styles, in_full)) for group in groups],
         shared_charts=list(report_charts.shared_charts(groups, styles)),
@@ -141,6 +142,25 @@ def _footnotes(runs: Sequence[RunSummary]) -> list[str]:
             "That text is never predicted, so these bits per byte are too low, and do not compare with others."
         )
     return footnotes
+
+
+def _task_table(runs: Sequence[RunSummary]) -> dict[str, Any]:
+    """For each task, a row for each run that was scored on it, and another for its averaged weights."""
+    rows: dict[str, list[dict[str, Any]]] = {}
+    for run in runs:
+        for prefix in ("", "average/"):
+            for name, (step, scores) in run.task_scores(prefix).items():
+                cells = task_scores.cells(scores) | {"step": f"{step:,}", "scored": task_scores.item_count(scores)}
+                row = {"run": run, "is_averaged": bool(prefix), "is_bound": scores.get("is_bound"), "cells": cells}
+                rows.setdefault(name, []).append(row)
+
+    all_rows = list(itertools.chain.from_iterable(rows.values()))
+    columns = dict.fromkeys(column for row in all_rows for column in row["cells"])
+    return {
+        "rows": rows,
+        "columns": sorted(columns, key=lambda column: column in ("step", "scored")),
+        "bound_note": task_scores.BOUND_NOTE if any(row["is_bound"] for row in all_rows) else "",
+    }
 
 
 def _notes(runs: Sequence[RunSummary], left_out: dict[str, str]) -> dict[str, list[str]]:

@@ -15,7 +15,9 @@ from raylm.results.run_summary import LOSSY_MARK, RunSummary
 MAX_RUNS_PER_BREAKDOWN = 6
 MAX_RUNS_WITH_TRAINING_LOSS = 4  # With more, the validation losses have their charts to themselves.
 MAX_MARKS = 200
+MAX_CHARTED_TASKS = 8
 
+_CHANCE_COLOUR = "#94a3b8"
 _LOSS_X_LABELS = {"step": "steps", "tokens": "tokens", "perf/train_seconds": "training seconds"}
 # These compare only within a group.
 _GROUP_METRICS = {
@@ -82,13 +84,14 @@ def shared_charts(groups: Sequence[Group], styles: Styles) -> Iterator[Chart]:
             title += f": {same_text[0].label}" + (", and others on that text" if len(same_text) > 1 else "")
         if any(run.lost_fraction for run in runs):
             title += f" (dashed: too low {LOSSY_MARK})"
-        lines = [
-            replace(styles[run], points=run.points("val/bits_per_byte"), is_dashed=run.lost_fraction > 0)
-            for run in runs
-        ]
+        if any(run.is_bound for run in runs):
+            title += " (dashed: an upper bound)"
+        dashed = [run for run in runs if run.lost_fraction or run.is_bound]
+        lines = [replace(styles[run], points=run.points("val/bits_per_byte"), is_dashed=run in dashed) for run in runs]
         yield from _chart(title, "steps", lines, crops=True)
 
     runs = list(styles)
+    yield from _task_charts(runs, styles)
     peaks = [replace(styles[run], points=run.peaks("train/grad_norm")) for run in runs]
     yield from _chart(_peaks_title("Gradient norm", "train/grad_norm", runs), "steps", peaks)
     yield from _metric_charts(_SHARED_METRICS, runs, styles)
@@ -112,6 +115,27 @@ def _peaks_title(name: str, key: str, runs: Sequence[RunSummary]) -> str:
 def _metric_charts(titles: Mapping[str, str], runs: Sequence[RunSummary], styles: Styles) -> Iterator[Chart]:
     for key, title in titles.items():
         yield from _chart(title, "steps", [replace(styles[run], points=run.points(key)) for run in runs])
+
+
+def _task_charts(runs: Sequence[RunSummary], styles: Styles) -> Iterator[Chart]:
+    """Each task's accuracy beside its chance level, and its bits per byte."""
+    scores = {run: run.task_scores() for run in runs}
+    names = list(dict.fromkeys(name for run in runs for name in scores[run]))
+    for name in names[:MAX_CHARTED_TASKS]:
+        scored = [run for run in runs if name in scores[run]]
+        bounded = [run for run in scored if scores[run][name][1].get("is_bound")]
+        notes = ["dashed: from a bound"] if bounded else []
+        for key, label in (("acc", "accuracy"), ("bits_per_byte", "bits per byte of the right answer")):
+            lines = [
+                replace(styles[run], points=run.points(f"tasks/{name}/{key}"), is_dashed=run in bounded)
+                for run in scored
+            ]
+            chance = sorted({point for run in scored for point in run.points(f"tasks/{name}/chance")})
+            has_chance = key == "acc" and any(line.points for line in lines) and any(level for _, level in chance)
+            if has_chance:
+                lines.append(Line(chance, _CHANCE_COLOUR, name="chance", is_thin=True))
+            legend = "; ".join([*notes, *(["grey: chance"] if has_chance else [])])
+            yield from _chart(f"{name}: {label}" + (f" ({legend})" if legend else ""), "steps", lines)
 
 
 def _breakdown_charts(runs: Sequence[RunSummary]) -> Iterator[Chart]:

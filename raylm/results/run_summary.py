@@ -11,6 +11,8 @@ from raylm.artifacts.run import DATA_KEY, FINGERPRINT_KEY, Run
 from raylm.results.status import StatusRow
 from raylm.settings.section import flatten
 from raylm.terminal import cell, duration, short
+from raylm.training.tasks.scores import Scores
+from raylm.training.tasks.suite import from_metrics
 
 MAX_SAMPLES = 3
 # A spike is a training loss that is this many times the highest of the few records before it.
@@ -38,7 +40,7 @@ class RunSummary:
     settings: dict[str, Any]  # From config.yaml, by dotted key.
     metrics: list[dict[str, Any]]
     samples: list[dict[str, Any]]  # The last few.
-    report: dict[str, Any]  # By dotted key.
+    nested_report: dict[str, Any]
 
     @classmethod
     def read(cls, run: Run, name: str, state: StatusRow) -> Self:
@@ -51,8 +53,13 @@ class RunSummary:
             settings=flatten(yaml.safe_load(run.config_file.read())),
             metrics=[line for line in run.metrics if isinstance(line, dict) and "step" in line],
             samples=read_records(run.samples_file)[-MAX_SAMPLES:],
-            report=flatten(run.report),
+            nested_report=run.report,
         )
+
+    @cached_property
+    def report(self) -> dict[str, Any]:
+        """The content of report.json, by dotted key."""
+        return flatten(self.nested_report)
 
     @cached_property
     def family(self) -> str:
@@ -90,8 +97,22 @@ class RunSummary:
         return "val.loss" not in self.report and "val/loss" in self.keys
 
     @property
+    def is_bound(self) -> bool:
+        """Whether its bits per byte are only an upper bound."""
+        return bool(self.latest("val/is_bound"))
+
+    @property
     def lost_fraction(self) -> float:
         return self.latest("val/lost_fraction") or 0.0
+
+    def task_scores(self, prefix: str = "") -> dict[str, tuple[int, Scores]]:
+        """For each task, the last step at which it was scored, and those scores."""
+        latest = {}
+        for record in self.metrics:
+            latest |= {name: (record["step"], scores) for name, scores in from_metrics(record, prefix).items()}
+        # A run that was resumed only to write its report may have tasks that are in no record.
+        reported = from_metrics(flatten(self.nested_report, separator="/"), prefix)
+        return latest | {name: (self.report["steps"], scores) for name, scores in reported.items()}
 
     def rank(self) -> tuple[bool, bool, float]:
         """A sort key among runs whose losses compare. A partial loss never ranks above one on the whole split."""
@@ -123,10 +144,11 @@ class RunSummary:
             steps += f" of {self.state.steps:,}"
         partial = PARTIAL_MARK if self.is_partial else ""
         lossy = LOSSY_MARK if self.lost_fraction else ""
+        bound = "≤ " if self.is_bound and self.latest("val/bits_per_byte") is not None else ""
         return {
             "status": self.state.status,
             "validation loss": _marked(self.latest("val/loss"), partial),
-            "bits per byte": _marked(self.latest("val/bits_per_byte"), partial + lossy),
+            "bits per byte": bound + _marked(self.latest("val/bits_per_byte"), partial + lossy),
             "unigram": _marked(self.latest("val/unigram_loss"), partial),
             "test loss": cell(self.latest("test/loss")),
             "largest spike": f"{short(spike[1])} at step {spike[0]:,}" if spike else "",

@@ -1,30 +1,60 @@
-"""`raylm evaluate`: scoring a model on its own held-out splits, or on another corpus.
+"""`raylm evaluate`: scoring a model on its own held-out splits or on another corpus, and on tasks.
 
 Each worker adds up its part of each split with `sums_on_rank`. The driver combines those sums with `result`, so the
-workers need no process group. `raylm.training` is imported inside these two, to keep torch out of the start.
+workers need no process group. What needs torch is imported inside the methods, to keep it out of the start.
 """
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, Self
 
 from raylm.artifacts import trust
 from raylm.artifacts.model_folder import ModelFolder
+from raylm.cluster.session import Cluster
 from raylm.data.build import as_begun, prepare
 from raylm.data.dataset import Dataset
 from raylm.data.loader import BatchLoader
-from raylm.errors import UserError
+from raylm.data.tasks import read_tasks
+from raylm.errors import RaylmError, UserError
+from raylm.results.finding import find_model
 from raylm.settings import recipe
 from raylm.settings.config import Config
 from raylm.settings.section import flatten, nest
-from raylm.storage import Place
-from raylm.terminal import tracked
+from raylm.storage import Place, outages
+from raylm.terminal import say, tracked
+from raylm.training.tasks.scorer import Answers, Chunk, Scorer
+from raylm.training.tasks.scores import Scores
+from raylm.training.tasks.suite import check_reads_text, check_tasks, score_tasks
+
+if TYPE_CHECKING:
+    from raylm.models.family import Family
+    from raylm.training.tasks.answering import Answerer
 
 MICRO_BATCH_TOKENS = 4096  # The default size of a micro-batch. It bounds memory and does not affect the result.
-_SETTABLE_PREFIXES = ("data.", "cluster.", "train.micro_batch_size", "train.precision")
+_SETTABLE_PREFIXES = ("data.", "eval.", "cluster.", "train.micro_batch_size", "train.precision")
 
 SumsBySplit = dict[str, dict[str, Any]]  # The family's sums, by split and then by source.
+
+
+def evaluate(model: str, changes: dict[str, Any]) -> dict[str, Any]:
+    """Score the model of this name. `changes` holds the user's settings, by dotted key."""
+    # The tasks are checked first, since finding the model may download it.
+    task_settings = {key: value for key, value in changes.items() if key.startswith("eval.")}
+    check_tasks(recipe.with_absolute_paths(Config.checked(nest(task_settings))).eval)
+
+    scoring = Scoring.of(find_model(model), changes)
+    result = {}
+    with Cluster(scoring.config.cluster) as cluster:
+        cluster.check()
+        if scoring.scores_corpus:
+            dataset = scoring.dataset(cluster.map)
+            result = scoring.result(dataset, cluster.spread(partial(scoring.sums_on_rank, dataset)))
+        if scoring.config.eval.tasks:
+            result["tasks"] = scoring.score_tasks(cluster)
+    return result
 
 
 @dataclass(frozen=True)
@@ -35,6 +65,7 @@ class Scoring:
     config: Config
     is_own_data: bool  # The corpus is the one that the model was trained on.
     may_reuse_data: bool  # No setting that shapes the shards has changed either.
+    scores_corpus: bool  # It is False if only tasks are scored.
 
     @classmethod
     def of(cls, folder: ModelFolder, changes: dict[str, Any]) -> Self:
@@ -46,6 +77,14 @@ class Scoring:
         is_own_data = not any(key.startswith(("data.path", "data.mixture")) for key in changes)
         # Its own splits are scored as in training. Another corpus gets the longest context that the weights have seen.
         seq_len = folder.blueprint.seq_len if is_own_data else min(longest, context or longest)
+        names_data = any(key.startswith("data.") for key in changes)
+        has_tasks = changes.get("eval.tasks") not in (None, [], "[]")
+        scores_corpus = names_data or not has_tasks or _has_held_out_data_at_hand(folder)
+        if scores_corpus and is_own_data and not _training_data(folder):
+            raise UserError(
+                "This model was not trained by raylm, so it has no splits of its own. Add data.path=... or "
+                "eval.tasks=..."
+            )
         values = _default_settings(folder, is_own_data, seq_len) | changes
         config = recipe.with_absolute_paths(Config.checked(nest(values)))
 
@@ -56,9 +95,11 @@ class Scoring:
             raise UserError(
                 f"data.seq_len={config.data.seq_len} is more than the model's context of {context}. Lower it."
             )
+        check_reads_text(read_tasks(config.eval), is_text=folder.blueprint.vocabulary.is_text)
 
         changes_shards = any(key.startswith("data.") and key != "data.seq_len" for key in changes)
-        return cls(folder, config, is_own_data=is_own_data, may_reuse_data=is_own_data and not changes_shards)
+        may_reuse_data = is_own_data and not changes_shards
+        return cls(folder, config, is_own_data, may_reuse_data, scores_corpus)
 
     def dataset(self, mapper: prepare.Mapper) -> Dataset:
         """The data set to score, prepared with the model's tokenizer if need be."""
@@ -91,22 +132,46 @@ class Scoring:
             raise UserError("Nothing was held out when this model was trained. Name a corpus in data.path.")
         return held_out or ["train"]
 
-    def sums_on_rank(self, dataset: Dataset, rank: int, world_size: int) -> SumsBySplit:
-        """Score this rank's part of each split. The sums are returned on the CPU."""
-        from raylm.training import evaluation, hardware
-        from raylm.training.distributed import ProcessGroup
+    def _load_model(self) -> tuple["Family", str]:
+        """The model on this worker's device, and the precision in which to run it."""
+        from raylm.training import hardware
         from raylm.training.weights import load_model
 
-        dataset.fetch()
         device = hardware.local_device(self.config.cluster.device)
-        process_group = ProcessGroup(device, rank, world_size)
         model = load_model(self.folder).to(device)
-        loader = BatchLoader(dataset, self.config)
-
         requested_precision = self.config.train.precision
         precision = "fp32" if requested_precision == "auto" else hardware.precision_on(device, requested_precision)
-        if precision == "fp64":
-            model = model.double()
+        return (model.double() if precision == "fp64" else model), precision
+
+    def score_tasks(self, cluster: Cluster) -> dict[str, Scores]:
+        """The scores of each task. This process forms the requests, and the workers answer them."""
+        # A Ray task keeps nothing, so there each call loads the model again. Here it is loaded once.
+        answerer = self._answerer if cluster.uses_ray else cache(self._answerer)
+
+        def ask(chunks: list[Chunk]) -> list[Answers]:
+            return cluster.spread(lambda rank, world_size: answerer(rank, world_size).answer(chunks))
+
+        blueprint = self.folder.blueprint
+        scorer = Scorer(blueprint.build(device="meta"), self.folder.tokenizer(), blueprint, ask)
+        return score_tasks(read_tasks(self.config.eval), scorer)
+
+    def _answerer(self, rank: int, world_size: int) -> "Answerer":
+        from raylm.training.distributed import ProcessGroup
+        from raylm.training.tasks.answering import Answerer
+
+        model, precision = self._load_model()
+        process_group = ProcessGroup(model.device, rank, world_size)
+        return Answerer(model, self.folder.tokenizer(), precision, process_group, track=_show_progress)
+
+    def sums_on_rank(self, dataset: Dataset, rank: int, world_size: int) -> SumsBySplit:
+        """Score this rank's part of each split. The sums are returned on the CPU."""
+        from raylm.training import evaluation
+        from raylm.training.distributed import ProcessGroup
+
+        dataset.fetch()
+        model, precision = self._load_model()
+        process_group = ProcessGroup(model.device, rank, world_size)
+        loader = BatchLoader(dataset, self.config)
 
         sums_by_split = {}
         for split in self.splits(dataset):
@@ -141,13 +206,28 @@ class Scoring:
         }
 
 
+def _training_data(folder: ModelFolder) -> dict[str, Any]:
+    """The `data` settings of the run that trained the model. A published model has none."""
+    return folder.provenance.get("settings", {}).get("data") or {}
+
+
+def _has_held_out_data_at_hand(folder: ModelFolder) -> bool:
+    """Whether the model's own splits can be scored beside its tasks, without preparing anything."""
+    if not _training_data(folder):
+        return False
+    data = folder.provenance["data"]
+    with outages.without_waiting(), suppress(RaylmError):
+        dataset = Dataset.at(Place.of(data["path"]))
+        if dataset and dataset.identity == data["identity"]:
+            return bool(dataset.shards_of("validation") or dataset.shards_of("test"))
+    say("The model's prepared data is not at hand, so only the tasks are scored.")
+    return False
+
+
 def _default_settings(folder: ModelFolder, is_own_data: bool, seq_len: int) -> dict[str, Any]:
     """An evaluation's settings before the user's changes, by dotted key."""
     blueprint = folder.blueprint
-    training_data = folder.provenance.get("settings", {}).get("data") or {}
-    if is_own_data and not training_data:
-        raise UserError("This model was not trained by raylm, so it has no splits of its own. Add data.path=...")
-
+    training_data = _training_data(folder)
     data = dict(training_data) if is_own_data else {"validation_fraction": 0}
     if not blueprint.vocabulary.is_text:
         field = training_data.get("field", "text")

@@ -26,6 +26,7 @@ Recipe = str | os.PathLike[str] | Config
 Override = str | Mapping[str, Any]  # Either "key=value", or a mapping with dotted or nested keys.
 
 _BUILT_IN_TOKENIZERS = ("bpe", "char", "byte", "none")
+_TASK_FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|jsonlines|ya?ml|gz|gzip|zstd?|bz2|xz)$", re.IGNORECASE)
 
 # The keys in each group are mutually exclusive, so an override of one removes the others from the recipe.
 _EXCLUSIVE_KEYS = [
@@ -204,8 +205,16 @@ def with_absolute_paths(config: Config) -> Config:
     if config.train.init_from and not hub.is_hub_name(config.train.init_from):
         _make_absolute(train, "init_from")
 
+    if config.eval.tasks:
+        values["eval"]["tasks"] = [str(Place.of(task)) if is_task_path(task) else task for task in config.eval.tasks]
+
     values["model"] = values.get("model", {}) | {"family": _absolute_family(config.model.family)}
     return Config.checked(values)
+
+
+def is_task_path(task: str) -> bool:
+    """Tell a file in `eval.tasks` from the name of one of lm-eval's tasks."""
+    return "/" in task or bool(_TASK_FILE_ENDING.search(task)) or os.path.isfile(task)
 
 
 def _make_absolute(section: dict[str, Any], key: str) -> None:

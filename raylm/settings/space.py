@@ -33,9 +33,10 @@ MAX_RUNGS = 1_000  # Of ASHA.
 MAX_LISTED_VALUES = 1_000  # For one key. Each value is validated before the sweep starts.
 
 _KIND_ALIASES = {"loguniform": "log_uniform", "log-uniform": "log_uniform"}
-_NOT_SEARCHABLE = ("cluster.", "run.", "wandb.", "train.eval_rows", "model.family")
+_NOT_SEARCHABLE = ("cluster.", "eval.", "run.", "wandb.", "train.eval_rows", "model.family")
 _LOWER_IS_BETTER = {"loss", "perplexity", "bits", "error", "seconds", "bytes", "overload"}
 _HIGHER_IS_BETTER = {"accuracy", "utilisation"}
+_HIGHER_IS_BETTER_IN_TASKS = {"acc", "match", "em", "f", "mcc", "bleu", "chrf", "rouge"}  # "f" is the word in "f1".
 _SPACE_KEYS = ("recipe", "metric", "sweep")  # An override of these changes the space itself, and not its recipe.
 
 
@@ -239,7 +240,15 @@ def mode_by_name(metric: str) -> Literal["min", "max"] | None:
         return "max"
     if words & _LOWER_IS_BETTER:
         return "min"
-    return "max" if words & _HIGHER_IS_BETTER else None
+    if words & _HIGHER_IS_BETTER or (task_of(metric) and words & _HIGHER_IS_BETTER_IN_TASKS):
+        return "max"
+    return None
+
+
+def task_of(metric: str) -> str | None:
+    """Return the name of the task in a metric such as "tasks/piqa/acc", or None if the metric is not a task's."""
+    match = re.fullmatch(r"(?:average/)?tasks/([^/]+)/.+", metric)
+    return match[1] if match else None
 
 
 def built_in() -> dict[str, Path]:

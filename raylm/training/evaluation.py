@@ -105,7 +105,9 @@ def evaluate_on_this_rank(
 
 
 def _measure_part(batch: list[np.ndarray], loader: BatchLoader, source_positions: int) -> torch.Tensor:
-    targets = np.concatenate([scored_targets(sequence) for sequence in batch])
+    # A piece has no token that is only read, unless it has a prompt.
+    is_all_scored = loader.layout == "pieces" and not is_prompted(batch[0])
+    targets = np.concatenate(batch if is_all_scored else [scored_targets(sequence) for sequence in batch])
     text_bytes = loader.dataset.tokenizer.byte_lengths[targets].sum()
     return torch.tensor([loader.tokens_in(batch) / source_positions, len(targets), text_bytes], dtype=torch.float64)
 
@@ -137,8 +139,10 @@ def metrics_from_sums(model: Family, dataset: Dataset, split: str, by_source: di
     if len(by_source) > 1:
         # A count of targets says how many were scored, so it is not estimated.
         metrics |= {key: value for key, value in model.evaluation_metrics(whole).items() if not key.endswith("targets")}
-    if model.is_causal and text_bytes:
-        metrics["bits_per_byte"] = bits_per_byte(metrics["loss"], tokens, text_bytes)
+    if "loss_bound" in metrics:
+        metrics["is_bound"] = True
+    if text_bytes and (model.is_causal or "loss_bound" in metrics):
+        metrics["bits_per_byte"] = bits_per_byte(metrics.get("loss_bound", metrics["loss"]), tokens, text_bytes)
     lost_fraction = dataset.lost_fraction(split)
     if lost_fraction:
         metrics["lost_fraction"] = lost_fraction
@@ -162,10 +166,12 @@ def sample(model: Family, tokenizer: Tokenizer, prompt: str, precision: str) -> 
     vocabulary = tokenizer.vocabulary
     token_ids = tokenizer.encode_plainly(prompt).tolist() if vocabulary.is_text else []
     token_ids = [token_id for token_id in token_ids if token_id != vocabulary.unknown_id]
+    start_id = model.settings.document_start_id()
+    start = [] if start_id is None else [start_id]
     # A sharded model samples on all ranks at once. Never stopping early keeps them in step, even if they round apart.
     options = {"max_tokens": SAMPLE_TOKENS, "temperature": SAMPLE_TEMPERATURE, "stop_at_end": False}
     with inference(model, precision):
-        generated = model.generate(token_ids, model.sampling.model_copy(update=options))
+        generated = model.generate(start + token_ids, model.sampling.model_copy(update=options))
     if model.sampling.stop_at_end and vocabulary.end_id in generated:
         generated = generated[: generated.index(vocabulary.end_id)]
     return tokenizer.decode(token_ids + generated)

@@ -29,6 +29,9 @@ from raylm.training.profiling import StepProfiler, steps_to_trace
 from raylm.training.resuming import checkpoint_to_resume, on_this_node
 from raylm.training.run_watch import RunWatch
 from raylm.training.step import StepResult, TrainStep, Update
+from raylm.training.tasks.answering import Answerer, score_together
+from raylm.training.tasks.scores import Scores
+from raylm.training.tasks.suite import as_metrics
 from raylm.training.weights import load_into
 
 T = TypeVar("T")
@@ -95,6 +98,7 @@ class TrainingLoop:
             logger.warn(profile_warning)
         self.profiler = StepProfiler(traced_steps, self.train_step, logger, self.checkpointer.fence)
         self.last_save_time = time.monotonic()
+        self._last_task_scores: dict[bool, dict[str, Scores]] = {}  # Of the last step, by whether they are averaged.
 
         # If this command wrote the checkpoint, then all the time since was lost to a restart.
         saved_at = found.manifest.get("saved_at", 0.0) if found else 0.0
@@ -203,7 +207,8 @@ class TrainingLoop:
         self.model.begin_step(max(0, step - 1))
         if step == 0 and self.config.train.eval_at_start:
             scores = self._evaluate("validation", self.config.train.eval_rows)
-            self.logger.log_metrics({"step": 0, "tokens": 0} | _prefixed("val/", scores))
+            task_metrics = as_metrics(self._score_tasks())
+            self.logger.log_metrics({"step": 0, "tokens": 0} | _prefixed("val/", scores) | task_metrics)
 
     def _load_batch(self, step: int) -> tuple[int, list[Update]]:
         """The number of tokens in a step's batch, and this rank's micro-batches."""
@@ -234,9 +239,10 @@ class TrainingLoop:
 
         record = self.metrics.of_step(result, lr_scale) | self.metrics.of_speed()
         if self._is_evaluated(self.progress.step):
-            record |= _prefixed("val/", self._validate())
+            record |= _prefixed("val/", self._validate()) | as_metrics(self._score_tasks())
             if self.train_step.average:
                 record |= _prefixed("average/val/", self._evaluate("validation", settings.eval_rows, averaged=True))
+                record |= _prefixed("average/", as_metrics(self._score_tasks(averaged=True)))
         record |= self.metrics.take_peaks()
         self.logger.log_metrics(record)
 
@@ -264,6 +270,25 @@ class TrainingLoop:
                 f"At step {self.progress.step}, the {split} loss is not finite: the run has diverged. "
                 "Its checkpoints are untouched. Lower optim.lr."
             )
+        return scores
+
+    def _score_tasks(self, *, averaged: bool = False) -> dict[str, Scores]:
+        """The scores on `eval.tasks`. Those of the last step are kept, since the report needs them again."""
+        if not self.job.tasks:
+            return {}
+        if averaged in self._last_task_scores:
+            return self._last_task_scores[averaged]
+
+        answerer = Answerer(
+            self.model,
+            self.tokenizer,
+            self.train_step.precision,
+            self.process_group,
+            in_lockstep=self.parallel.needs_lockstep,
+        )
+        scores = self._infer(partial(score_together, self.job.tasks, self.job.blueprint, answerer), averaged=averaged)
+        if self._is_last_step:
+            self._last_task_scores[averaged] = scores
         return scores
 
     def _infer(self, function: Callable[[], T], *, averaged: bool = False) -> T:
@@ -329,7 +354,7 @@ class TrainingLoop:
             self.checkpointer.finish_save()
 
     def _finish(self) -> None:
-        """Score the final weights on the whole validation split and the best weights on the test split."""
+        """Score the final weights on the whole validation split and the tasks, and the best weights on the test split."""
         self._finish_save()
         self._check_run_folder()
         with wall_time.spent_on(self.progress, "saving"):
@@ -341,6 +366,10 @@ class TrainingLoop:
                 "val": self._evaluate("validation", averaged=True) or None,
                 "test": self._evaluate("test", averaged=True) or None,
             }
+        if self.job.tasks:
+            report["tasks"] = self._score_tasks()
+            if self.train_step.average:
+                report["average"]["tasks"] = self._score_tasks(averaged=True)
         report["test"] = None
         if self.loader.held_out("test"):
             with on_this_node(Place.of(self.job.run.best), self.job, self.process_group) as best:

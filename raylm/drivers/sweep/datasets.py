@@ -98,20 +98,22 @@ class Datasets:
 
         A loss per token does not compare across tokenizers, so such a sweep is ranked by bits per byte.
         """
-        if space.metric.startswith("val/") and not self.first.shards_of("validation"):
+        metric = space.metric.removeprefix("average/")
+        if metric.startswith("val/") and not self.first.shards_of("validation"):
             raise UserError(f"There is no validation split for {space.metric}. Raise data.validation_fraction.")
 
         tokenizers = {_tokenizer_hash(dataset) for dataset in self.prepared.values()}
         tokenizers_differ = len(tokenizers) > 1 or any(key in space.search for key in _TOKENIZER_SETTINGS)
-        ignores_tokenizer = space.metric == BITS_PER_BYTE or space.metric.startswith("perf/")
+        ignores_tokenizer = metric == BITS_PER_BYTE or metric.startswith(("perf/", "tasks/"))
         if not tokenizers_differ or ignores_tokenizer:
             return space
 
-        has_bits_per_byte = space.base.model.layout(self.first.vocabulary.is_text) == "windows"
-        if space.metric != "val/loss" or not has_bits_per_byte:
+        # A denoiser's loss is no likelihood, so the bound on its bits per byte may rank its trials differently.
+        loss_is_likelihood = space.base.model.layout(self.first.vocabulary.is_text) == "windows"
+        if space.metric != "val/loss" or not loss_is_likelihood:
             raise UserError(
                 f"The trials' tokenizers differ, so {space.metric} cannot compare them. Only {BITS_PER_BYTE} can, "
-                "which causal models of text have."
+                "which models of text have, or a task's score. Name one of those as the metric."
             )
         say(f"The trials' tokenizers differ, so they are ranked by {BITS_PER_BYTE}.")
         return replace(space, metric=BITS_PER_BYTE)

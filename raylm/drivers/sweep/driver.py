@@ -17,7 +17,7 @@ from raylm.drivers.stopping import locked_until_stopped
 from raylm.drivers.sweep import display
 from raylm.drivers.sweep.as_begun import prepare_datasets
 from raylm.drivers.sweep.datasets import Datasets
-from raylm.drivers.sweep.metric_names import check_metric, is_known, known_names
+from raylm.drivers.sweep.metric_names import check_metric, is_known, names_in_sweep
 from raylm.drivers.sweep.points import PendingPoint, measure_lost_text, pending_points, sweep_identity, trial_settings
 from raylm.drivers.trackers import mlflow_store
 from raylm.drivers.trackers.tracking import check_installed
@@ -27,6 +27,7 @@ from raylm.settings.config import seconds_in
 from raylm.settings.space import Space
 from raylm.storage import Place, digest, storage_root
 from raylm.terminal import facts, plural, say
+from raylm.training.tasks.suite import check_tasks
 
 _DIGEST_CHARACTERS = 8  # How much of the identity's hash goes into a default folder name.
 
@@ -34,6 +35,7 @@ _DIGEST_CHARACTERS = 8  # How much of the identity's hash goes into a default fo
 def sweep(space: Space) -> SweepFolder:
     """Run the trials that have not ended yet. Raise `Stopped` if asked to stop, or `RaylmError` if none completes."""
     base = recipe.load(space.base, trial_settings(space.base))
+    check_tasks(base.eval)
     if JobBuilder.of(base).source is not None:
         # Find mistakes in the user's own family now. `run.dir` is left out because it names a sweep, not a run.
         JobBuilder.of(recipe.load(base, {"run.dir": None})).check()
@@ -121,7 +123,7 @@ def _tune(
         on_trial_end=partial(_save_and_announce, folder),
         is_asked_to_stop=is_asked_to_stop,
         variables=variables,
-        may_be_misspelt=not is_known(space.metric, known_names(space.base.model.family)),
+        may_be_misspelt=not is_known(space.metric, names_in_sweep(space)),
     )
     try:
         with display.live_table(folder):

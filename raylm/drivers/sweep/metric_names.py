@@ -6,10 +6,12 @@ A user's own family may log any name. A mistake in such a sweep shows when its f
 from fnmatch import fnmatchcase
 
 from raylm.data.dataset import Dataset
+from raylm.data.tasks import read_tasks
 from raylm.errors import UserError
 from raylm.settings.families import OwnSettings
 from raylm.settings.section import suggestion
-from raylm.settings.space import Space
+from raylm.settings.space import Space, task_of
+from raylm.training.tasks.suite import names_of_scores
 
 BITS_PER_BYTE = "val/bits_per_byte"
 
@@ -23,7 +25,7 @@ _OF_EVERY_FAMILY = (
     "perf/memory_bytes perf/peak_memory_bytes"
 )
 _OF_ONE_FAMILY = {
-    "denoiser": "val/top5_accuracy val/unigram_accuracy val/mask_*/*",
+    "denoiser": "val/loss_bound val/is_bound val/top5_accuracy val/unigram_accuracy val/mask_*/*",
     "moe": "val/active_expert_loss moe/load/* moe/worst_overload moe/balance_loss moe/active_expert",
     "srcn": "srcn/spike_rate srcn/mean_threshold",
 }
@@ -34,10 +36,21 @@ def known_names(family: str, dataset: Dataset | None = None) -> list[str]:
     names = f"{_OF_EVERY_FAMILY} {_OF_ONE_FAMILY.get(family, '')}".split()
     if family != "denoiser":
         names.append("val/perplexity")
-        if dataset is None or dataset.vocabulary.is_text:
-            names.append(BITS_PER_BYTE)
+    if dataset is None or dataset.vocabulary.is_text:
+        names.append(BITS_PER_BYTE)
     sources = dataset.sources if dataset else ["*"]
     return names + [f"val/{source}/loss" for source in sources if source]
+
+
+def names_in_sweep(space: Space, dataset: Dataset | None = None) -> list[str]:
+    """Return the family's metrics, the scores of the tasks, and those of the averaged weights if there are any."""
+    config = space.base
+    names = known_names(config.model.family, dataset)
+    for task, scores in names_of_scores(read_tasks(config.eval)).items():
+        names += [f"tasks/{task}/{score}" for score in scores]
+    if config.optim.average or "optim.average" in space.search:
+        names += [f"average/{name}" for name in names if name.startswith(("val/", "tasks/"))]
+    return names
 
 
 def is_known(metric: str, names: list[str]) -> bool:
@@ -46,7 +59,10 @@ def is_known(metric: str, names: list[str]) -> bool:
 
 def check_metric(space: Space, dataset: Dataset | None = None) -> None:
     """Raise a `UserError` if it is certain that the trials will not log the space's metric."""
-    model = space.base.model
-    names = known_names(model.family, dataset)
-    if not isinstance(model, OwnSettings) and not is_known(space.metric, names):
+    is_of_task = task_of(space.metric) is not None
+    if is_of_task and not space.base.eval.tasks:
+        raise UserError(f"metric={space.metric} needs its task in eval.tasks. Add it there.")
+    names = names_in_sweep(space, dataset)
+    may_be_any = isinstance(space.base.model, OwnSettings) and not is_of_task
+    if not may_be_any and not is_known(space.metric, names):
         raise UserError(f"metric={space.metric} is not a metric of these runs. {suggestion(space.metric, names)}")

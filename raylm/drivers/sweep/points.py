@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from raylm.artifacts.job import Job
 from raylm.artifacts.run import DATA_KEY
-from raylm.artifacts.sweep_folder import SweepFolder, Trial
+from raylm.artifacts.sweep_folder import TASK_ITEMS_KEY, SweepFolder, Trial
+from raylm.data.tasks import read_tasks
 from raylm.drivers.jobs import JobBuilder
 from raylm.drivers.sweep.datasets import Datasets
 from raylm.drivers.sweep.trial import record_failure
 from raylm.errors import UserError
 from raylm.settings.config import Config
-from raylm.settings.space import Point, Space
+from raylm.settings.space import Point, Space, task_of
 from raylm.storage.place import as_storage_error
 
 
@@ -25,7 +26,11 @@ class PendingPoint(NamedTuple):
 
 def sweep_identity(space: Space, datasets: Datasets) -> dict[str, Any]:
     """Return what a resumed sweep must keep: the settings that are not searched, the space and the data."""
-    return {**settings_identity(space), DATA_KEY: datasets.first.identity}
+    identity = {**settings_identity(space), DATA_KEY: datasets.first.identity}
+    task = task_of(space.metric)
+    if task:  # Scores on other items would not compare with those that the sweep has.
+        identity[TASK_ITEMS_KEY] = read_tasks(space.base.eval).fingerprint(task)
+    return identity
 
 
 def settings_identity(space: Space) -> dict[str, Any]:

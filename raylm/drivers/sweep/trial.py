@@ -18,7 +18,8 @@ from raylm.cluster import environment
 from raylm.drivers.pretraining import Train, train_to_end
 from raylm.drivers.stopping import locked_until_stopped
 from raylm.errors import Diverged, RaylmError, Stopped, UserError
-from raylm.settings.section import suggestion
+from raylm.settings.section import flatten, suggestion
+from raylm.settings.space import task_of
 from raylm.storage import outages
 from raylm.storage.lock import locked_in_turn
 from raylm.storage.place import as_storage_error
@@ -136,7 +137,8 @@ class PointRunner:
                 self.results.put(self.progress | {"warning": text})
 
     def _on_record(self, job: Job, record: dict[str, Any]) -> None:
-        if "val/loss" not in record or record.get(self.metric) is None:
+        is_evaluation = "val/loss" in record or task_of(self.metric)  # Tasks need no validation split.
+        if not is_evaluation or record.get(self.metric) is None:
             return
         step = record["step"]
         self.progress.update(steps=step, score=record[self.metric])
@@ -159,8 +161,8 @@ class PointRunner:
 
         # The report's figures cover the whole validation split, so they replace those of the last evaluation.
         metrics = dict(job.run.metrics[-1])
-        for name, value in (report["val"] or {}).items():
-            metrics[f"val/{name}"] = value
+        metrics |= flatten({key: report.get(key) or {} for key in ("val", "tasks", "average")}, separator="/")
+        metrics = {key: value for key, value in metrics.items() if isinstance(value, int | float)}
         if self.metric not in metrics:
             raise UserError(f"{NO_METRIC} {self.metric}. {suggestion(self.metric, metrics)}")
 

@@ -19,6 +19,7 @@ from raylm.drivers.trackers.tracker import Outcome, Tracker
 from raylm.errors import Stopped, UserError
 from raylm.settings.config import Config
 from raylm.training.events import Event, Listener, Notice, Recorded, Sampled, Started
+from raylm.training.tasks.suite import as_metrics
 
 QUIET_WAIT_SECONDS = 5.0  # A shorter wait for a tracker at the end of a run is not worth a message.
 MAX_WAIT_SECONDS = 90.0
@@ -131,8 +132,9 @@ class _Feed:
             while not isinstance(item := self.items.get(), str):
                 self._handle(tracker, item)
             # The storage may be what made a run fail, so only a completed run's report is read.
-            scores = self.job.run.report.get("val") if item == "completed" else None
-            tracker.close(item, _numbers({f"final/{name}": value for name, value in (scores or {}).items()}))
+            report = self.job.run.report if item == "completed" else {}
+            scores = (report.get("val") or {}) | as_metrics(report.get("tasks", {}))
+            tracker.close(item, _numbers({f"final/{name}": value for name, value in scores.items()}))
 
     def _handle(self, tracker: Tracker, event: Event) -> None:
         match event:
