@@ -12,7 +12,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raylm.errors import UserError
@@ -207,22 +206,17 @@ def evaluate(model: Path | Run, *overrides: Override) -> dict[str, Any]:
     """Score a model and return its metrics.
 
     By default the metrics are those of the model's own validation split, with those of its test split, if it has one,
-    under "test". With the override `data.path`, they are those of that whole corpus.
+    under "test". With the override `data.path`, they are those of that whole corpus. With `eval.tasks`, each task's
+    scores are under "tasks".
 
     Args:
         model: Anything that `load` takes.
-        overrides: Settings under `data` or `cluster`, `train.micro_batch_size` or `train.precision`.
+        overrides: Settings under `data`, `eval` or `cluster`, `train.micro_batch_size` or `train.precision`.
     """
     changes = recipes.parse(overrides)
-    from raylm.cluster.session import Cluster
-    from raylm.results.finding import find_model
-    from raylm.results.scoring import Scoring
+    from raylm.results import scoring
 
-    scoring = Scoring.of(find_model(_path(model)), changes)
-    with Cluster(scoring.config.cluster) as cluster:
-        cluster.check()
-        dataset = scoring.dataset(cluster.map)
-        return scoring.result(dataset, cluster.spread(partial(scoring.sums_on_rank, dataset)))
+    return scoring.evaluate(_path(model), changes)
 
 
 def export(model: Path | Run, out: Path) -> float:

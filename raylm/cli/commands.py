@@ -260,15 +260,18 @@ def evaluate(
     model: ModelPath,
     settings: Annotated[
         list[str] | None,
-        Argument(metavar="[key=value]...", help="Settings to override, such as data.path=FILES or cluster.workers=4."),
+        Argument(metavar="[key=value]...", help="Settings to override, such as data.path=FILES or eval.tasks=FILE."),
     ] = None,
     as_json: AsJSON = False,
 ) -> None:
-    """Score a model on its held-out splits or on another corpus."""
+    """Score a model on its held-out splits, on another corpus or on tasks."""
     result = api.evaluate(model, *(settings or []))
     if as_json:
         _print_json(result)
         return
+    from raylm.results.task_scores import as_facts
+
+    tasks = result.pop("tasks", {})
     values = flatten(result)
     metrics = {key: cell(value) for key, value in values.items() if value != {}}
     for key in metrics:
@@ -278,7 +281,7 @@ def evaluate(
             metrics[key] = f"≤ {metrics[key]}"
         if name == "bits_per_byte" and values.get(section + "lost_fraction"):
             metrics[key] += " (too low, since the tokenizer lost some of the text)"
-    facts(metrics, result_console)
+    facts(metrics | as_facts(tasks), result_console)
 
 
 @app.command()

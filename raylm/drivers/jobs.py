@@ -61,7 +61,7 @@ class JobBuilder:
         if config.optim.name == "adamw8bit" and not importlib.util.find_spec("bitsandbytes"):
             raise UserError("optim.name=adamw8bit needs bitsandbytes. Install it, or raylm's extra `8bit`.")
         tasks = read_tasks(config.eval)
-        check_reads_text(tasks, is_text=config.data.tokenizer != "none")
+        check_reads_text(config.eval, is_text=config.data.tokenizer != "none")
         origin = continuing.find_origin(config)
         if origin:
             config = continuing.adopt_architecture(config, origin)
@@ -150,7 +150,7 @@ class JobBuilder:
         if earlier is not self:
             return earlier.job(name, dataset)
 
-        check_reads_text(self.tasks, is_text=dataset.vocabulary.is_text)
+        check_reads_text(self.config.eval, is_text=dataset.vocabulary.is_text)
         trust.note_training(self.config, self.source)
         loader.check_size(dataset, self.config)
         identity = self.identity() | {DATA_KEY: dataset.identity}

@@ -187,15 +187,13 @@ def result_facts(run: Run, is_text: bool) -> dict[str, str]:
             lines["Validation"] += "  (worse than the unigram baseline)"
     if report["test"]:
         lines["Test"] = _format_scores(report["test"])
-    for name, scores in report.get("tasks", {}).items():
-        lines[f"Task {name}"] = task_scores.describe(scores)
+    lines |= task_scores.as_facts(report.get("tasks", {}))
     lines["Model"] = run.best
     if "average" in report:
         lines["Averaged"] = run.average
         if report["average"]["val"]:
             lines["Averaged"] += f"  (validation {_format_scores(report['average']['val'])})"
-        for name, scores in report["average"].get("tasks", {}).items():
-            lines[f"Averaged, task {name}"] = task_scores.describe(scores)
+        lines |= task_scores.as_facts(report["average"].get("tasks", {}), label="Averaged, task")
     lines["Next"] = command("generate", run.path, "--prompt", "The" if is_text else "0")
     lines[""] = command("report", run.path)  # The empty label continues "Next".
     return lines

@@ -17,7 +17,7 @@ from raylm.cluster.session import Cluster
 from raylm.data.build import as_begun, prepare
 from raylm.data.dataset import Dataset
 from raylm.data.loader import BatchLoader
-from raylm.data.tasks import read_tasks
+from raylm.data.tasks import Tasks
 from raylm.errors import RaylmError, UserError
 from raylm.results.finding import find_model
 from raylm.settings import recipe
@@ -43,7 +43,7 @@ def evaluate(model: str, changes: dict[str, Any]) -> dict[str, Any]:
     """Score the model of this name. `changes` holds the user's settings, by dotted key."""
     # The tasks are checked first, since finding the model may download it.
     task_settings = {key: value for key, value in changes.items() if key.startswith("eval.")}
-    check_tasks(recipe.with_absolute_paths(Config.checked(nest(task_settings))).eval)
+    tasks = check_tasks(recipe.with_absolute_paths(Config.checked(nest(task_settings))).eval)
 
     scoring = Scoring.of(find_model(model), changes)
     result = {}
@@ -52,8 +52,8 @@ def evaluate(model: str, changes: dict[str, Any]) -> dict[str, Any]:
         if scoring.scores_corpus:
             dataset = scoring.dataset(cluster.map)
             result = scoring.result(dataset, cluster.spread(partial(scoring.sums_on_rank, dataset)))
-        if scoring.config.eval.tasks:
-            result["tasks"] = scoring.score_tasks(cluster)
+        if tasks:
+            result["tasks"] = scoring.score_tasks(tasks, cluster)
     return result
 
 
@@ -95,7 +95,7 @@ class Scoring:
             raise UserError(
                 f"data.seq_len={config.data.seq_len} is more than the model's context of {context}. Lower it."
             )
-        check_reads_text(read_tasks(config.eval), is_text=folder.blueprint.vocabulary.is_text)
+        check_reads_text(config.eval, is_text=folder.blueprint.vocabulary.is_text)
 
         changes_shards = any(key.startswith("data.") and key != "data.seq_len" for key in changes)
         may_reuse_data = is_own_data and not changes_shards
@@ -143,7 +143,7 @@ class Scoring:
         precision = "fp32" if requested_precision == "auto" else hardware.precision_on(device, requested_precision)
         return (model.double() if precision == "fp64" else model), precision
 
-    def score_tasks(self, cluster: Cluster) -> dict[str, Scores]:
+    def score_tasks(self, tasks: Tasks, cluster: Cluster) -> dict[str, Scores]:
         """The scores of each task. This process forms the requests, and the workers answer them."""
         # A Ray task keeps nothing, so there each call loads the model again. Here it is loaded once.
         answerer = self._answerer if cluster.uses_ray else cache(self._answerer)
@@ -153,7 +153,7 @@ class Scoring:
 
         blueprint = self.folder.blueprint
         scorer = Scorer(blueprint.build(device="meta"), self.folder.tokenizer(), blueprint, ask)
-        return score_tasks(read_tasks(self.config.eval), scorer)
+        return score_tasks(tasks, scorer)
 
     def _answerer(self, rank: int, world_size: int) -> "Answerer":
         from raylm.training.distributed import ProcessGroup

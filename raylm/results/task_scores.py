@@ -1,5 +1,7 @@
 """How the scores of a task are written, on the terminal and in the report."""
 
+from collections.abc import Mapping
+
 from raylm.terminal import plural, short
 from raylm.training.tasks.scores import Scores, stderr_name
 
@@ -45,6 +47,11 @@ def describe(scores: Scores) -> str:
     """All scores in one line."""
     parts = [f"{label} {text}" for label, text in cells(scores).items()]
     return f"{'  '.join(parts)}  ({item_count(scores)})"
+
+
+def as_facts(tasks: Mapping[str, Scores], label: str = "Task") -> dict[str, str]:
+    """A line for each task, for `terminal.facts`."""
+    return {f"{label} {name}": describe(scores) for name, scores in tasks.items()}
 
 
 def _number(value: float, is_fraction: bool) -> str:

@@ -71,11 +71,22 @@ def score_together(tasks: Tasks, blueprint: Blueprint, answerer: Answerer) -> di
     """
     process_group = answerer.process_group
 
-    def answer(chunks: list[Chunk]) -> list[Answers]:
-        return process_group.all_gather_object(answerer.answer(chunks))
+    def answer(chunks: list[Chunk]) -> list[Answers | RaylmError]:
+        """An error is gathered like an answer. If one rank raised it here, the others would wait for that rank."""
+        outcome: Answers | RaylmError
+        try:
+            outcome = answerer.answer(chunks)
+        except RaylmError as error:
+            outcome = error
+        return process_group.all_gather_object(outcome)
 
     def ask(chunks: list[Chunk]) -> list[Answers]:
-        return answer(process_group.broadcast_object(chunks))
+        answers = []
+        for outcome in answer(process_group.broadcast_object(chunks)):
+            if isinstance(outcome, RaylmError):
+                raise outcome
+            answers.append(outcome)
+        return answers
 
     message: list[Chunk] | dict[str, Scores] | RaylmError = {}
     if process_group.is_rank_zero:

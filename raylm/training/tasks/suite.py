@@ -10,9 +10,11 @@ from raylm.training.tasks.scorer import Scorer
 from raylm.training.tasks.scores import Scores, score_file, score_names
 
 
-def check_tasks(settings: EvalSettings) -> None:
+def check_tasks(settings: EvalSettings) -> Tasks:
     """Read the task files and load lm-eval's tasks, so that any mistake in them shows before the slow work begins."""
-    names_of_scores(read_tasks(settings))
+    tasks = read_tasks(settings)
+    names_of_scores(tasks)
+    return tasks
 
 
 def names_of_scores(tasks: Tasks) -> dict[str, list[str]]:
@@ -28,8 +30,8 @@ def names_of_scores(tasks: Tasks) -> dict[str, list[str]]:
     return names
 
 
-def check_reads_text(tasks: Tasks, *, is_text: bool) -> None:
-    if tasks and not is_text:
+def check_reads_text(settings: EvalSettings, *, is_text: bool) -> None:
+    if settings.tasks and not is_text:
         raise UserError("eval.tasks are text, and this model reads only token ids. Leave them out.")
 
 
