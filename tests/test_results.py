@@ -14,6 +14,7 @@ from raylm.results.finding import find_model
 from raylm.results.scoring import Scoring
 from tests.clusters import raylm_command
 from tests.support import FAMILIES, needing_the_hub, sentences, shared, write_jsonl
+from tests.task_support import choice_items, write_items
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -45,10 +46,13 @@ def test_evaluate_gives_the_same_figures_at_any_world_size(workshop, family):
 
 @pytest.mark.ray
 def test_evaluate_on_ray_workers(workshop):
-    arguments = [workshop.trained().path, "train.micro_batch_size=2"]
+    many = write_items("many.jsonl", choice_items(300))  # Each worker gets a chunk of these.
+    arguments = [workshop.trained().path, "train.micro_batch_size=2", f"eval.tasks={many}"]
     output = raylm_command("evaluate", *arguments, "cluster.workers=2", "--json").ends_with(0)
     on_ray = json.loads(output[output.index("{") :])
-    assert on_ray["loss"] == pytest.approx(raylm.evaluate(*arguments)["loss"], abs=1e-12)
+    here = raylm.evaluate(*arguments)
+    assert on_ray["loss"] == pytest.approx(here["loss"], abs=1e-12)
+    assert on_ray["tasks"] == here["tasks"]
 
 
 def test_evaluate_scores_all_of_another_corpus(workshop, cli):
@@ -59,7 +63,9 @@ def test_evaluate_scores_all_of_another_corpus(workshop, cli):
     assert result["split"] == "all"
     assert result["targets"] == 140
     assert result["counts"] == {"unknown tokens": 10, "bytes of text that the tokenizer dropped or altered": 20}
-    assert "bits_per_byte" in cli(*command).out
+    assert result["lost_fraction"] == 20 / 150
+    (line,) = [line for line in cli(*command).out.splitlines() if line.startswith("bits_per_byte")]
+    assert "too low, since the tokenizer lost some of the text" in line
 
 
 @pytest.mark.parametrize("mistake", ["model.width=8", "data.seq_len=99", "data.tokenizer=byte", "data.pth=x"])

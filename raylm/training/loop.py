@@ -354,7 +354,7 @@ class TrainingLoop:
             self.checkpointer.finish_save()
 
     def _finish(self) -> None:
-        """Score the final weights on the whole validation split and the tasks, and the best weights on the test split."""
+        """Score the final weights on the whole validation split and the tasks, and the best on the test split."""
         self._finish_save()
         self._check_run_folder()
         with wall_time.spent_on(self.progress, "saving"):

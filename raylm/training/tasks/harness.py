@@ -12,13 +12,14 @@ import statistics
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from functools import cache
+from functools import cache, partialmethod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
+from tqdm import tqdm
 
 from raylm.errors import UserError
 from raylm.settings.recipe import is_task_path
@@ -49,6 +50,17 @@ def _isolated() -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """lm-eval has no option for this, and would draw its bars across raylm's at each evaluation of a run."""
+    constructor = vars(tqdm)["__init__"]
+    tqdm.__init__ = partialmethod(constructor, disable=True)
+    try:
+        yield
+    finally:
+        tqdm.__init__ = constructor
 
 
 @cache
@@ -107,7 +119,7 @@ def _score_name(metric: str, filter_name: str) -> str:
 def score_tasks(specs: tuple[str, ...], limit: int | None, scorer: Scorer) -> dict[str, Scores]:
     """The scores of each task and group."""
     loaded = load(specs)
-    with _isolated():
+    with _isolated(), _without_progress_bars():
         for task in loaded["tasks"].values():
             task.set_fewshot_seed(FEWSHOT_SEED)
         output: Any = evaluate(ScorerLM(lambda: scorer), loaded, limit=limit, bootstrap_iters=BOOTSTRAP_ITERATIONS)
