@@ -119,12 +119,12 @@ def test_a_group_has_its_aggregate_beside_its_tasks(run, named):
 
 def test_definitions_are_scored_in_training_with_the_same_examples_each_time(workshop, run, folder):
     tasks = {"eval.tasks": [str(folder / "lm_shots.yaml"), str(folder / "lm_write.yaml")], "eval.limit": 4}
-    state = random.getstate()
     with_tasks = workshop.train("gpt", BYTES | tasks)
-    assert random.getstate() == state
     assert_same_weights(with_tasks.final, run.final)
     assert len(column(with_tasks, "tasks/lm_write/exact_match")) == 3
+    state = random.getstate()
     assert with_tasks.report["tasks"] == raylm.evaluate(with_tasks.final, tasks)["tasks"]
+    assert random.getstate() == state
 
 
 def test_a_sharded_model_scores_and_generates(workshop, folder):

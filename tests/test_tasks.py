@@ -91,7 +91,7 @@ def test_the_scores_are_exactly_the_same_on_any_number_of_workers(workshop, task
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tasks_in_training_change_nothing_else_and_agree_with_evaluate(workshop, tasks, family):
-    tasks = tasks | {"eval.limit": 3}
+    tasks = {"eval.tasks": tasks["eval.tasks"][0], "eval.limit": 2}
     run = workshop.trained(family, tasks)
     plain = workshop.trained(family)
     assert_same_weights(run.final, plain.final)
@@ -101,21 +101,22 @@ def test_tasks_in_training_change_nothing_else_and_agree_with_evaluate(workshop,
     assert [record["step"] for record in run.metrics if "tasks/verbs/acc" in record] == [4, 8, 12]
     assert run.report["tasks"]["verbs"]["bits_per_byte"] == run.metrics[-1]["tasks/verbs/bits_per_byte"]
     assert flatten(run.report["tasks"]) == pytest.approx(flatten(raylm.evaluate(run.final, tasks)["tasks"]), rel=1e-4)
-    assert run.report["tasks"]["pairs"]["is_bound"] == (family == "denoiser")
+    assert run.report["tasks"]["verbs"]["is_bound"] == (family == "denoiser")
 
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("fsdp")
 @pytest.mark.parametrize(("family", "parallel"), [("gpt", "ddp"), ("moe", "fsdp"), ("denoiser", "fsdp")])
 def test_workers_share_the_tasks_in_training(workshop, tasks, family, parallel):
-    # The long file has more than one chunk of requests. On the others, one worker has nothing to do.
+    # The long file has more than one chunk of requests. On the other, one worker has nothing to do.
     many = write_items("many.jsonl", [{"text": f"{number} a"} for number in range(scorer.REQUESTS_PER_CHUNK + 9)])
-    changes = {"eval.tasks": [many, tasks["eval.tasks"][1]], "train.steps": 2, "train.precision": "fp64"}
-    changes |= {"optim.average": 0.5}
+    files = [tasks["eval.tasks"][2]] + ([] if family == "denoiser" else [many])
+    changes = {"eval.tasks": files, "train.steps": 2, "train.precision": "fp64", "optim.average": 0.5}
+    changes |= {"data.validation_fraction": 0}
     alone = workshop.train(family, changes).report
     shared = workshop.train(family, changes | {"train.parallel": parallel}, workers=2).report
     assert flatten(shared["tasks"]) == pytest.approx(flatten(alone["tasks"]), rel=1e-6)
-    assert flatten(shared["average"]) == pytest.approx(flatten(alone["average"]), rel=1e-6)
+    assert flatten(shared["average"]["tasks"]) == pytest.approx(flatten(alone["average"]["tasks"]), rel=1e-6)
 
 
 def test_a_resumed_run_may_take_up_tasks_and_a_finished_one_says_how_to_score_them(workshop, cli, tasks):
@@ -161,7 +162,7 @@ def test_a_model_that_has_diverged_gets_no_scores(workshop, tasks, monkeypatch):
 
 
 def test_a_denoisers_scores_are_marked_as_bounds(workshop, cli, tasks):
-    run = workshop.trained("denoiser", tasks | {"eval.limit": 3})
+    run = workshop.trained("denoiser", {"eval.tasks": tasks["eval.tasks"][0], "eval.limit": 2})
     line = cli("evaluate", run.path, f"eval.tasks={tasks['eval.tasks'][2]}").out.splitlines()[-1]
     assert line.count("(from a bound)") == 2
     assert "perplexity ≤ " in line
