@@ -131,12 +131,13 @@ def count_step(
     weights = _bytes_of(train_step.parameters)
     gradients = _bytes_of(parameter for parameter in train_step.parameters if parameter.requires_grad)
     blocks = [_bytes_of(block.parameters()) for block in sharding_plan.blocks_of(train_step.model)]
+    average = train_step.average.nbytes if train_step.average else 0
     scale = 2 if is_fp64 else 1
     return StepCounts(
         peak_memory_bytes=scale * peak,
         host_reads=len(group.peaks_at_reads),
         gradients=scale * gradients,
-        state=scale * (weights + optimizer_state + gradients),
+        state=scale * (weights + optimizer_state + gradients + average),
         largest_block=scale * max(blocks, default=0),
         outside_blocks=scale * (weights - sum(blocks)),
     )

@@ -98,6 +98,8 @@ class RandomSteps:
         for optimizer in train_step.optimizer.optimizers:
             for state in optimizer.state.values():
                 tensors += [value for value in state.values() if isinstance(value, torch.Tensor)]
+        if train_step.average:
+            tensors += set(train_step.average.tensors.values())
         if train_step.process_group.world_size > 1 and self.config.train.parallel == "ddp":
             # DDP keeps a buffer for the gradients.
             tensors += [parameter for parameter in model.parameters() if parameter.requires_grad]
