@@ -26,7 +26,8 @@ def test_evaluate_gives_the_figures_of_the_runs_report(workshop, family):
     expected = {key: value for key, value in run.report["val"].items() if key != "active_expert_loss"}
     assert {key: result[key] for key in expected} == pytest.approx(expected, rel=1e-5)
     assert result["split"] == "validation"
-    assert ("bits_per_byte" in result) == (family != "denoiser")
+    assert result["bits_per_byte"] > 0
+    assert result.get("is_bound", False) == (family == "denoiser")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -39,7 +39,7 @@ class StepCounts(NamedTuple):
     peak_memory_bytes: int
     host_reads: int  # How often an update makes the host wait for the device.
     gradients: int
-    state: int  # The part of the peak that FSDP shards: weights, gradients and optimizer state.
+    state: int  # The part of the peak that FSDP shards: weights, gradients, optimizer state and any average.
     largest_block: int  # The weights of the largest block that FSDP gathers, and of all that lies outside the blocks.
     outside_blocks: int
 
