@@ -21,7 +21,6 @@ NAMES = [
     "overhead",
     "preparation",
     "tokenizing",
-    "shared_contexts",
     "early_stopping",
     "drill",
     "status",
