@@ -27,6 +27,8 @@ PNG_DPI = 200
 MARKERS = "osD^PXph<>"  # They tell the candidates apart in a print without colour.
 BOUND_MARKER = "v"
 MAX_NAME_WIDTH = 32  # A longer name is wrapped.
+LEGEND_WIDTH = 100  # In letters, as is the room that each entry needs besides its label.
+LEGEND_HANDLE_WIDTH = 9
 DODGE = 0.012  # The gap between the error bars of one budget, as a fraction of the axis.
 SCORE_LABEL = "Held-out bits per byte (lower is better)"
 
@@ -48,7 +50,7 @@ class _Look:
 
     def marker_style(self) -> dict[str, Any]:
         fill = "white" if self.is_bound else self.colour
-        return {"color": self.colour, "marker": self.marker, "markersize": 4.5, "markerfacecolor": fill}
+        return {"color": self.colour, "marker": self.marker, "markersize": 3.5, "markerfacecolor": fill}
 
     @property
     def linestyle(self) -> Any:
@@ -80,7 +82,7 @@ def _looks(comparison: Comparison, lettering: Lettering) -> dict[str, _Look]:
             continue
         is_bound = any(cell.is_bound for cell in cells)
         name = textwrap.fill(lettering.spell(candidate), MAX_NAME_WIDTH)
-        label = f"{name} ({BOUND_MARK}, upper bound)" if is_bound else name
+        label = f"{name} ({BOUND_MARK} bound)" if is_bound else name
         looks[candidate] = _Look(label, colour, BOUND_MARKER if is_bound else marker, is_bound)
     return looks
 
@@ -92,21 +94,26 @@ def _draw(comparison: Comparison, looks: dict[str, _Look]) -> Figure:
         figure.text(0.5, 0.5, "No run has finished.", horizontalalignment="center")
         return figure
 
-    label_lines = sum(look.label.count("\n") + 1 for look in looks.values())
     if comparison.scaling:
         by_budget, by_size = figure.subplots(1, 2, sharey=True)
         _draw_by_budget(by_budget, comparison, looks)
         _draw_by_size(by_size, comparison, looks)
-        _add_legend(figure, looks, "outside lower center", columns=2)
-        figure.set_size_inches(WIDTH_INCHES, 2.8 + 0.09 * label_lines)
     elif len({cell.budget for cell in comparison.cells}) > 1:
         _draw_by_budget(figure.add_subplot(), comparison, looks)
-        _add_legend(figure, looks, "outside right upper", columns=1)
-        figure.set_size_inches(WIDTH_INCHES, max(3.1, 0.2 * label_lines))
     else:
         _draw_one_budget(figure.add_subplot(), comparison, looks)
-        figure.set_size_inches(WIDTH_INCHES, 0.9 + 0.3 * label_lines)
+        figure.set_size_inches(WIDTH_INCHES, 0.9 + 0.3 * len(_label_lines(looks)))
+        return figure
+
+    lines = _label_lines(looks)
+    columns = max(1, LEGEND_WIDTH // (max(map(len, lines)) + LEGEND_HANDLE_WIDTH))
+    _add_legend(figure, looks, columns)
+    figure.set_size_inches(WIDTH_INCHES, 3 + 0.18 * len(lines) / columns)
     return figure
+
+
+def _label_lines(looks: dict[str, _Look]) -> list[str]:
+    return [line for look in looks.values() for line in look.label.split("\n")]
 
 
 def _draw_one_budget(axes: Axes, comparison: Comparison, looks: dict[str, _Look]) -> None:
@@ -173,11 +180,11 @@ def _margin(cell: Cell) -> float:
     return cell.interval.high - cell.mean if cell.interval else np.nan
 
 
-def _add_legend(figure: Figure, looks: dict[str, _Look], location: Any, columns: int) -> None:
+def _add_legend(figure: Figure, looks: dict[str, _Look], columns: int) -> None:
     handles = [
         Line2D([], [], linewidth=1.1, linestyle=look.linestyle, **look.marker_style()) for look in looks.values()
     ]
     # matplotlib drops a label that begins with an underscore, so the labels are set afterwards.
-    legend = figure.legend(handles, ["name"] * len(handles), loc=location, ncols=columns)
+    legend = figure.legend(handles, ["name"] * len(handles), loc="outside lower center", ncols=columns)
     for text, look in zip(legend.get_texts(), looks.values(), strict=True):
         text.set_text(look.label)

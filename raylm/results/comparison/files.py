@@ -38,7 +38,7 @@ def write_files(comparison: Comparison, folder: Place) -> None:
 
 
 def _csv(frame: pd.DataFrame) -> bytes:
-    return to_csv(frame).encode(errors="backslashreplace")
+    return to_csv(frame).encode()
 
 
 def _read_hashes(folder: Place) -> dict[str, str]:

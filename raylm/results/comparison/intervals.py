@@ -1,12 +1,12 @@
 """Student's t intervals for means over seeds and for their differences, and the seeds that a difference needs."""
 
+import bisect
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-from scipy import stats
+from scipy import special
 
 from raylm.results.scaling import Interval
 
@@ -30,24 +30,28 @@ class Estimate:
         """The 95% interval, widened by Bonferroni's rule so that it holds for so many comparisons at once."""
         if not self.standard_error:
             return None
-        margin = float(_critical_t(self.degrees_of_freedom, comparisons)) * self.standard_error
+        margin = _critical_t(self.degrees_of_freedom, comparisons) * self.standard_error
         return Interval(self.mean - margin, self.mean + margin)
 
     def p_value(self, comparisons: int = 1) -> float | None:
         """The two-sided p-value against zero. It is below 0.05 exactly if `interval` leaves zero out."""
         if not self.standard_error:
             return None
-        tail = stats.t.sf(abs(self.mean) / self.standard_error, self.degrees_of_freedom)
+        tail = special.stdtr(self.degrees_of_freedom, -abs(self.mean) / self.standard_error)
         return min(1.0, 2 * comparisons * float(tail))
 
     def seeds_needed(self, comparisons: int = 1) -> int | None:
         """How many seeds in all would detect a difference of this size and noise, or None if over `MAX_SEEDS`."""
-        seeds = np.arange(self.seeds + 1, MAX_SEEDS + 1)
+        choices = range(self.seeds + 1, MAX_SEEDS + 1)
+        first = bisect.bisect_left(choices, True, key=lambda seeds: self._power(seeds, comparisons) >= POWER)
+        return choices[first] if first < len(choices) else None
+
+    def _power(self, seeds: int, comparisons: int) -> float:
+        """The chance that so many seeds would show this difference, from the noncentral t distribution."""
         degrees_of_freedom = (seeds - 1) * self.degrees_of_freedom / (self.seeds - 1)
-        expected_t = abs(self.mean) / self.standard_error * np.sqrt(seeds / self.seeds)
-        power = stats.nct.sf(_critical_t(degrees_of_freedom, comparisons), degrees_of_freedom, expected_t)
-        enough = seeds[power >= POWER]
-        return int(enough[0]) if len(enough) else None
+        expected_t = abs(self.mean) / self.standard_error * math.sqrt(seeds / self.seeds)
+        miss = special.nctdtr(degrees_of_freedom, expected_t, _critical_t(degrees_of_freedom, comparisons))
+        return 1.0 if math.isnan(miss) else 1 - float(miss)  # scipy gives NaN for a chance too small to compute.
 
 
 def mean_of(values: Sequence[float], *, is_paired: bool = False) -> Estimate:
@@ -84,5 +88,5 @@ def difference_of(first: Mapping[int, float], second: Mapping[int, float]) -> Es
     )
 
 
-def _critical_t(degrees_of_freedom: float | np.ndarray, comparisons: int) -> np.ndarray:
-    return stats.t.isf(ERROR_RATE / comparisons / 2, degrees_of_freedom)
+def _critical_t(degrees_of_freedom: float, comparisons: int) -> float:
+    return -float(special.stdtrit(degrees_of_freedom, ERROR_RATE / comparisons / 2))

@@ -178,7 +178,7 @@ def _fit(cells: Sequence[Cell], unit: BudgetUnit) -> Fit:
 
 def _frame(cells: Sequence[Cell]) -> pd.DataFrame:
     rows = [(run.parameters, run.tokens, run.bits_per_byte, run.trunk) for cell in cells for run in cell.runs]
-    return pd.DataFrame(rows, columns=[*scaling.COLUMNS, "trunk"])
+    return pd.DataFrame(rows, columns=[*scaling.COLUMNS, "trunk"], dtype=object)
 
 
 def _hold_out_largest(cells: Sequence[Cell]) -> list[HeldOut]:

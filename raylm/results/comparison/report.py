@@ -43,8 +43,8 @@ def render(comparison: Comparison) -> str:
 def _laws_table(scaling: Scaling) -> TextTable:
     rows = []
     for candidate, fit in scaling.fits.items():
-        values = [f"{getattr(fit.law, name):.4g} ({fit.law.interval_text(name)})" for name in COEFFICIENTS]
-        rows.append([candidate, *values, str(fit.law.runs)])
+        rows.append([candidate, *(f"{getattr(fit.law, name):.4g}" for name in COEFFICIENTS), str(fit.law.runs)])
+        rows.append(["", *map(fit.law.interval_text, COEFFICIENTS), ""])
     return TextTable(["candidate", *COEFFICIENTS, "independent runs"], rows)
 
 

@@ -98,7 +98,10 @@ class Comparison:
             terminal.result_console.print(Text(terminal.printable(f"Note: {note}"), "yellow"))
 
     def __repr__(self) -> str:
-        grids = [pd.DataFrame(rows, columns=header).map(terminal.printable) for header, rows in self._text_tables()]
+        grids = [
+            _frame([dict(zip(header, row, strict=True)) for row in rows], header)
+            for header, rows in self._text_tables()
+        ]
         lines = [*self._sentences(), *(f"Note: {note}" for note in self.notes)]
         return "\n\n".join([*(grid.to_string(index=False) for grid in grids), terminal.printable("\n".join(lines))])
 
@@ -143,10 +146,16 @@ class Comparison:
 
 
 def _frame(rows: Sequence[dict[str, Any]], first_columns: Sequence[str]) -> pd.DataFrame:
+    # pandas cannot hold the lone surrogates of a file name that is not UTF-8.
+    rows = [{terminal.printable(column): _printable(value) for column, value in row.items()} for row in rows]
     columns = list(dict.fromkeys([*first_columns, *(column for row in rows for column in row)]))
     frame = pd.DataFrame(rows, columns=columns)
     # A column of intervals that are all missing should still hold numbers.
     return frame.astype({column: float for column in ("ci_low", "ci_high") if column in columns})
+
+
+def _printable(value: Any) -> Any:
+    return terminal.printable(value) if isinstance(value, str) else value
 
 
 def _search_dict(search: Search) -> dict[str, Any]:
