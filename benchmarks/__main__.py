@@ -22,6 +22,8 @@ NAMES = [
     "preparation",
     "tokenizing",
     "early_stopping",
+    "verdicts",
+    "scaling",
     "drill",
     "status",
     "stores",
