@@ -30,6 +30,7 @@ NAMES = [
     "outage",
     "sharding",
     "cluster_drill",
+    "tasks",
 ]
 
 
