@@ -83,6 +83,7 @@ SECTIONS: dict[str, type[Section]] = {
     "`model`": families.ModelSettings,
     **{f"`model` of {name}": section for name, section in families.FAMILIES.items()},
     "`model` of your own family": families.OwnSettings,
+    "`model` of a subclass of a built-in family": families.SubclassSettings,
     "`sweep` in a space": space.SweepSettings,
     "`search.KEY` in a space": space.Dimension,
     "Generation": sampling.Sampling,

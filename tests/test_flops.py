@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from raylm.models import flops
 from raylm.models.blueprint import Blueprint
+from raylm.models.tracing import trace
 from raylm.ops.flop_counting import counting_flops
 from raylm.settings.families import parse_model_settings
 from raylm.vocabulary import Vocabulary
@@ -35,11 +35,11 @@ def blueprint_of(family, source=None, seq_len=LENGTH, vocab_size=VOCAB_SIZE, **c
 )
 def test_the_count_equals_the_formula(family, changes):
     blueprint = blueprint_of(family, **changes)
-    assert flops.count_flops_per_token(blueprint) == pytest.approx(blueprint.build().flops_per_token(), rel=1e-12)
+    assert trace(blueprint).flops_per_token == pytest.approx(blueprint.build().flops_per_token(), rel=1e-12)
 
 
 def excess_multiply_adds(blueprint):
-    return (flops.count_flops_per_token(blueprint) - blueprint.build().flops_per_token()) / 6
+    return (trace(blueprint).flops_per_token - blueprint.build().flops_per_token()) / 6
 
 
 def test_moe_also_multiplies_the_zeros_that_pad_its_values():

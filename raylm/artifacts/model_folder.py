@@ -5,6 +5,7 @@ model.safetensors  the weights
 tokenizer.json     the tokenizer
 provenance.json    how the model was made
 family.py          the source code, if the family is a user's own
+mixer.py, mlp.py   the source code of `model.mixer` and `model.mlp`, if they are set
 published.json     the original files of the published model that the weights descend from, if any
 
 A checkpoint serves as one too, although in format 2 its weights are in parts.
@@ -23,7 +24,7 @@ from raylm.data import tokenizer
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError, check_version
 from raylm.models.blueprint import Blueprint
-from raylm.settings.families import Length, OwnSettings, parse_model_settings
+from raylm.settings.families import Length, parse_model_settings
 from raylm.storage import Place
 from raylm.vocabulary import Vocabulary
 
@@ -32,8 +33,12 @@ VERSION = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 PROVENANCE = "provenance.json"
-SOURCE = "family.py"
 PUBLISHED = "published.json"
+
+
+def source_file(key: str) -> str:
+    """Return the name of the file that holds the code of the setting `model.KEY`."""
+    return f"{key}.py"
 
 
 @dataclass(frozen=True)
@@ -62,8 +67,8 @@ class ModelFolder:
     @classmethod
     def _read(cls, place: Place, config: dict[str, Any]) -> ModelFolder:
         settings = parse_model_settings(dict(config["model"]))
-        is_own_family = isinstance(settings, OwnSettings)
-        for name in (PROVENANCE, tokenizer.FILE, *([SOURCE] if is_own_family else [])):
+        source_files = {key: source_file(key) for key in settings.code_references()}
+        for name in (PROVENANCE, tokenizer.FILE, *source_files.values()):
             if not (place / name).exists():
                 raise UserError(f"The model folder {place} lacks its {name}. Copy the whole folder.")
 
@@ -77,11 +82,11 @@ class ModelFolder:
             settings,
             TypeAdapter(Vocabulary).validate_python(config["vocabulary"]),
             seq_len,
-            source=(place / SOURCE).read().decode() if is_own_family else None,
             published_files=published_files,
             earlier_seq_len=longest if longest > seq_len else None,
         )
-        return cls(place, blueprint, provenance)
+        sources = {key: (place / name).read().decode() for key, name in source_files.items()}
+        return cls(place, blueprint.with_sources(sources), provenance)
 
     @property
     def longest_seq_len(self) -> int:

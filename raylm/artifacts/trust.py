@@ -16,10 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from raylm.artifacts.model_folder import PROVENANCE, SOURCE, ModelFolder
+from raylm.artifacts.model_folder import PROVENANCE, ModelFolder, source_file
 from raylm.errors import UserError
 from raylm.settings.config import BUILT_IN_CORPUS, Config, DataSettings
-from raylm.settings.families import OwnSettings
 from raylm.storage import digest
 from raylm.terminal import alert, warn
 
@@ -27,25 +26,29 @@ VARIABLE = "RAYLM_TRUST"
 POLICIES = ("ask", "never", "always")
 
 
-def note_training(config: Config, source: str | None) -> None:
-    """Note that this user trains with these settings, and with this source code if the family is their own."""
+def note_training(config: Config, sources: dict[str, str]) -> None:
+    """Note that this user trains with these settings, and with this code of their own; see `Blueprint.sources`."""
     for path in _corpus_paths(config.data):
         _note("corpus", path)
-    if source is not None:
-        # The family's path counts too, because the code may import the files beside that path.
-        _note("family", config.model.family, source)
+    for key, reference in config.model.code_references().items():
+        # The path counts too, because the code may import the files beside that path.
+        _note("family", reference, sources[key])
 
 
 def confirm_code(folder: ModelFolder) -> None:
-    """Raise unless the folder's model may be built. That runs its `family.py`, if its family is not built in."""
-    settings = folder.blueprint.settings
-    if not isinstance(settings, OwnSettings):
-        return
-    code = (settings.family, folder.blueprint.source)
+    """Raise unless the folder's model may be built. That runs its `family.py`, `mixer.py` or `mlp.py`, if any."""
+    for key in folder.blueprint.sources:
+        confirm_file(folder, key)
+
+
+def confirm_file(folder: ModelFolder, key: str) -> None:
+    """Raise unless the folder's code for the setting `model.KEY` may be run."""
+    code = (folder.blueprint.settings.code_references()[key], folder.blueprint.sources[key])
     if _is_noted("family", *code):
         return
 
-    notice = f"Loading this model runs the Python code in {folder.place / SOURCE}, which you did not train here."
+    file = folder.place / source_file(key)
+    notice = f"Loading this model runs the Python code in {file}, which you did not train here."
     policy = _policy()
     if policy == "never":
         raise UserError(f"{notice} {VARIABLE}=never forbids that. If you trust the file, set {VARIABLE}=always.")
@@ -54,7 +57,7 @@ def confirm_code(folder: ModelFolder) -> None:
     warn(notice)
     if policy == "ask" and _has_terminal():
         if not _agrees("Run it?"):
-            raise UserError(f"{folder.place / SOURCE} was not run. Read it, and load the model again if you trust it.")
+            raise UserError(f"{file} was not run. Read it, and load the model again if you trust it.")
         _note("approved family", *code)
 
 

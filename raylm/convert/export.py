@@ -58,6 +58,9 @@ torch.save(logits, logits_file)
 
 def export(folder: ModelFolder, target: Place) -> float:
     """Write the export, and return the largest difference between its logits in its library and those in raylm."""
+    own_parts = " and ".join(f"model.{key}" for key in folder.blueprint.part_sources)
+    if own_parts:
+        raise UserError(f"No stock class of another library has your {own_parts}. Use the model through raylm.load.")
     library = _library_for(folder.blueprint.settings.family)
     destination.check_is_free(target)
     if not importlib.util.find_spec(library):

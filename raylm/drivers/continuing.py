@@ -12,7 +12,7 @@ from raylm.artifacts.run import differences
 from raylm.errors import UserError
 from raylm.results import finding
 from raylm.settings.config import LENGTHS, Config
-from raylm.settings.families import ModelSettings, OwnSettings
+from raylm.settings.families import PART_KEYS, ModelSettings, OwnSettings, SubclassSettings
 from raylm.terminal import warn
 
 ORIGIN_KEYS = ("train.init_from", "train.resume_from")
@@ -40,12 +40,18 @@ def adopt_architecture(config: Config, origin: ModelFolder) -> Config:
     if config.train.init_from:
         inherited = inherited.continued(origin.blueprint.seq_len)
 
-    # raylm does not know which settings of a user's own family determine the shapes of its weights.
-    both_are_own = isinstance(inherited, OwnSettings) and isinstance(config.model, OwnSettings)
-    if not both_are_own:
-        _check_architecture(config.model, inherited, origin)
     if config.train.init_from:
         _check_input_kind(config, origin)
+
+    if isinstance(config.model, OwnSettings):
+        # raylm does not know which settings of a user's own family determine the shapes of its weights. Loading them
+        # shows whether they fit.
+        if not isinstance(inherited, OwnSettings):
+            return config
+    elif isinstance(inherited, OwnSettings) and isinstance(config.model, SubclassSettings):
+        return config
+    else:
+        _check_architecture(config.model, inherited, origin)
 
     requested = config.model.model_dump(exclude_unset=True)
     # An unset key keeps the origin's value. But a switch that is turned off is None too, and must not be ignored.
@@ -57,8 +63,12 @@ def adopt_architecture(config: Config, origin: ModelFolder) -> Config:
 def _check_architecture(requested: ModelSettings, inherited: ModelSettings, origin: ModelFolder) -> None:
     # The family comes first, since the other keys may not exist in another family.
     requested_values = {"family": requested.family} | requested.model_dump(exclude_unset=True)
+    # A user's code is judged by whether the weights fit it, and not by its name or its own keys.
+    free_keys = {*PART_KEYS, "extends", *(requested.model_extra or {})}
+    if isinstance(requested, SubclassSettings) and requested.extends == inherited.built_in_family:
+        free_keys.add("family")
     for key, value in requested_values.items():
-        if key in inherited.adjustable:
+        if key in inherited.adjustable or key in free_keys:
             continue
         inherited_value = getattr(inherited, key)
         if value not in (None, inherited_value):

@@ -10,12 +10,8 @@ A job's identity is the set of values that determine its result. The default run
 which is how the same command finds and resumes its run.
 """
 
-import hashlib
 import importlib.util
-import sys
-import tokenize
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 from raylm.artifacts import trust
@@ -30,12 +26,11 @@ from raylm.data.chunk_counts import chunk_counts
 from raylm.data.dataset import Dataset
 from raylm.data.tasks import Tasks, read_tasks
 from raylm.data.tokenizer import Tokenizer
-from raylm.drivers import continuing, earlier_runs, micro_batching
+from raylm.drivers import continuing, earlier_runs, micro_batching, own_code
 from raylm.drivers.provenance import collect_provenance
 from raylm.errors import UserError
 from raylm.models.blueprint import Blueprint
 from raylm.settings.config import DEFAULT_SHUFFLE_SHARDS, Config
-from raylm.settings.families import OwnSettings
 from raylm.storage import Place, digest, storage_root
 from raylm.training.tasks.suite import check_reads_text
 from raylm.vocabulary import Vocabulary
@@ -53,7 +48,7 @@ class JobBuilder:
 
     config: Config  # With the origin's architecture filled in.
     origin: ModelFolder | None  # What `train.init_from` or `train.resume_from` names.
-    source: str | None  # The source code of a user's own family.
+    sources: dict[str, str]  # The user's code; see `Blueprint.sources`.
     tasks: Tasks
 
     @classmethod
@@ -63,10 +58,10 @@ class JobBuilder:
         tasks = read_tasks(config.eval)
         check_reads_text(config.eval, is_text=config.data.tokenizer != "none")
         origin = continuing.find_origin(config)
+        requested = config.model
         if origin:
             config = continuing.adopt_architecture(config, origin)
-        source = _read_family_source(config.model.family) if isinstance(config.model, OwnSettings) else None
-        return cls(config, origin, source, tasks)
+        return cls(config, origin, own_code.read_sources(config.model, requested, origin), tasks)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -77,15 +72,13 @@ class JobBuilder:
 
     def blueprint(self, vocabulary: Vocabulary) -> Blueprint:
         published_files = self.origin.blueprint.published_files if self.origin else None
-        return Blueprint(self.config.model, vocabulary, self.config.data.seq_len, self.source, published_files)
+        blueprint = Blueprint(self.config.model, vocabulary, self.config.data.seq_len, published_files=published_files)
+        return blueprint.with_sources(self.sources)
 
     def identity(self) -> dict[str, Any]:
         """The job's identity without its data. Each path is replaced by a hash of its content, so files may move."""
         identity = {key: value for key, value in self.config.result_shaping().items() if value not in (None, {})}
-        if self.source is not None:
-            class_name = self.config.model.family.rpartition(":")[2]
-            source_hash = hashlib.sha256(self.source.encode()).hexdigest()
-            identity["model.family"] = f"{class_name} (source {source_hash[:_IDENTITY_HASH_DIGITS]})"
+        identity |= own_code.identity_of(self.config.model, self.sources)
         if self.origin:
             for key in identity.keys() & continuing.ORIGIN_KEYS:
                 weights_hash = self.origin.provenance["weights_hash"]
@@ -94,16 +87,8 @@ class JobBuilder:
 
     def check(self) -> None:
         """Raise for the mistakes that can be found before the data is prepared."""
-        if self.source is not None:
-            model = self.blueprint(_PLACEHOLDER_VOCABULARY).build(device="meta")
-            if self.config.train.parallel == "fsdp":
-                from raylm.training.sharding_plan import check_shardable  # It imports torch.
-
-                check_shardable(model)
-            if self.tasks:
-                from raylm.models.likelihood import check_requests  # It imports torch.
-
-                check_requests(model, [])
+        if self.sources:
+            own_code.check(self.config, self.blueprint(_PLACEHOLDER_VOCABULARY))
         if self.origin:
             continuing.warn_of_shorter_sequences(self.config, self.origin)
         if self.config.run.dir:
@@ -151,7 +136,7 @@ class JobBuilder:
             return earlier.job(name, dataset)
 
         check_reads_text(self.config.eval, is_text=dataset.vocabulary.is_text)
-        trust.note_training(self.config, self.source)
+        trust.note_training(self.config, self.sources)
         loader.check_size(dataset, self.config)
         identity = self.identity() | {DATA_KEY: dataset.identity}
         if self.origin:
@@ -188,24 +173,3 @@ class JobBuilder:
         if self.config.run.dir:
             return Place.of(self.config.run.dir)
         return storage_root() / f"runs/{name}-{digest(identity)[:_FOLDER_HASH_DIGITS]}"
-
-
-def _read_family_source(family: str) -> str:
-    """The text of the file that `file.py:Name` or `package.module:Name` refers to."""
-    location = family.rpartition(":")[0]
-    file = location if location.endswith(".py") else _find_module_file(location)
-    if not file or not Path(file).is_file():
-        raise UserError(f"model.family={family}: cannot find {location}. Give file.py:Name or package.module:Name.")
-    with tokenize.open(file) as text:  # This honours the file's encoding declaration, as an import would.
-        return text.read()
-
-
-def _find_module_file(module: str) -> str | None:
-    # `python -m raylm` searches the working directory for modules, but the `raylm` command would not.
-    if "" not in sys.path:
-        sys.path.append("")
-    try:
-        spec = importlib.util.find_spec(module)
-    except (ImportError, ValueError):
-        return None
-    return spec.origin if spec else None

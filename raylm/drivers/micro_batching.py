@@ -39,7 +39,7 @@ def settle(job: Job, folder_of: Callable[[dict[str, Any]], Place]) -> Job:
 
 def must_be_fixed(blueprint: Blueprint) -> bool:
     """Whether a new run of this model depends on its micro-batches."""
-    if blueprint.source is None:
+    if not blueprint.sources:
         return False
     from raylm.training import batch_probe  # It imports torch.
 

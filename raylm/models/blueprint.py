@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import pkgutil
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from raylm.settings.families import BUILT_IN_FAMILIES, ModelSettings, OwnSettings
+from raylm.settings.families import BUILT_IN_FAMILIES, ModelSettings
+from raylm.settings.families import OwnSettings as OwnSettings  # Users' stored families may import it from here.
 from raylm.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -27,6 +28,17 @@ class Blueprint:
     published_files: dict[str, str] | None = field(default=None, repr=False, compare=False)
     # The length of the sequences in earlier training, if that is longer than `seq_len`.
     earlier_seq_len: int | None = None
+    # The source code of `model.mixer` and `model.mlp`, by that key.
+    part_sources: dict[str, str] = field(default_factory=dict, hash=False)
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """All of the user's code in this model, by the key of the setting that names it."""
+        return ({} if self.source is None else {"family": self.source}) | self.part_sources
+
+    def with_sources(self, sources: dict[str, str]) -> Blueprint:
+        parts = {key: source for key, source in sources.items() if key != "family"}
+        return replace(self, source=sources.get("family"), part_sources=parts)
 
     def build(self, seed: int = 0, device: str = "cpu", *, for_loading: bool = False) -> Family:
         """Build the model with initial weights drawn from `seed`. On the device "meta", no memory is allocated.
@@ -40,12 +52,12 @@ class Blueprint:
         # Forking leaves the caller's CPU random state as it was.
         with torch.random.fork_rng(devices=[]), torch.device(device):
             torch.default_generator.manual_seed(seed)
-            if isinstance(self.settings, OwnSettings):
+            settings = self.settings.keeping_context(self.earlier_seq_len) if self.earlier_seq_len else self.settings
+            if settings.code_references():
                 from raylm.models import own
 
-                return own.build(self)
-            model_class = pkgutil.resolve_name(BUILT_IN_FAMILIES[self.settings.family].model)
-            settings = self.settings.keeping_context(self.earlier_seq_len) if self.earlier_seq_len else self.settings
-            # A user's family, above, is always initialised, since it may draw tensors that are not stored.
+                return own.build_from(replace(self, settings=settings), seed)
+            model_class = pkgutil.resolve_name(BUILT_IN_FAMILIES[settings.family].model)
+            # A user's code, above, is always initialised, since it may draw tensors that are not stored.
             with SkipRandomInit() if for_loading else nullcontext():
                 return model_class(settings, self.vocabulary, self.seq_len)

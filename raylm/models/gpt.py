@@ -7,7 +7,8 @@
 
 The modern style also normalises the embeddings, queries and keys, and its output projections start at zero.
 The llama style has options for Llama 3.1's scaled rotary frequencies, Qwen 2's biases and Qwen 3's QK norm.
-`raylm.models.speedrun` has optional parts that make it learn more from each token.
+`raylm.models.speedrun` has optional parts that make it learn more from each token, and `raylm.models.gpt_parts` puts a
+user's module in place of the attention or the MLP.
 
 Sources: Radford et al., "Language Models are Unsupervised Multitask Learners" (2019), for gpt2; Touvron et al.,
 "Llama 2: Open Foundation and Fine-Tuned Chat Models" (2023), for llama; and Karpathy's nanochat, for modern.
@@ -210,6 +211,7 @@ class GPT(Family):
     settings: GPTSettings
     context: int
     dropout_seeds: Tensor | None = None
+    uses_cache = True  # If not, generation reads the whole context for each token.
 
     def __init__(self, settings: GPTSettings, vocabulary: Vocabulary, seq_len: int) -> None:
         super().__init__(settings, vocabulary, seq_len)
@@ -269,6 +271,7 @@ class GPT(Family):
         return self.embedding.weight if self.head is None else self.head.weight
 
     def features(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
+        cache = cache if self.uses_cache else None
         length = ids.shape[1]
         start = advance_cache(cache, length, self.context)
 
@@ -321,7 +324,7 @@ class GPT(Family):
     def separate_sequences(self, seeds: np.ndarray) -> None:
         if not self.settings.dropout:
             return
-        layers = [module for module in self.modules() if isinstance(module, GPT | Block | Attention)]
+        layers = [module for module in self.modules() if hasattr(module, "dropout_seeds")]
         for layer, layer_seeds in zip(layers, seeds_by_layer(seeds, len(layers), self.device), strict=True):
             layer.dropout_seeds = layer_seeds
 

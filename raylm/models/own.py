@@ -1,30 +1,24 @@
-"""Builds a user's own architecture, named as `model.family=file.py:Name` or `package.module:Name`.
+"""Builds a model that holds a user's code, named as `file.py:Name` or `package.module:Name`.
 
-The class is either a subclass of `Family`, or an ordinary `nn.Module` from token ids to logits, which is wrapped in
-`PlainModule`. It is loaded from the source code that is stored with the run, and not from the user's file. So workers
-need no copy of that file, and editing it cannot change a run that has started.
+The class in `model.family` is either a subclass of `Family`, perhaps of a built-in one, or an ordinary `nn.Module` from
+token ids to logits, which is wrapped in `PlainModule`. `raylm.models.gpt_parts` has `model.mixer` and `model.mlp`.
 """
 
-import hashlib
 import inspect
-import linecache
-import os
-import sys
-import traceback
-import types
+import pkgutil
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from raylm.errors import UserError
+from raylm.models import gpt_parts
 from raylm.models.blueprint import Blueprint
 from raylm.models.family import Cache, Family
-from raylm.models.flops import counted_flops_per_token
-from raylm.settings.families import OwnSettings
+from raylm.models.tracing import traced
+from raylm.models.user_classes import load_class
+from raylm.settings.families import BUILT_IN_FAMILIES, PART_KEYS, OwnSettings, parse_model_settings
 from raylm.vocabulary import Vocabulary
-
-SOURCE_HASH_LENGTH = 12  # Hexadecimal digits in a module's name. They only need to tell one process's sources apart.
 
 
 class PlainModule(Family):
@@ -49,29 +43,85 @@ class PlainModule(Family):
         return logits
 
 
-def build(blueprint: Blueprint) -> Family:
-    """Build a model that holds a user's code. Unless that code has a formula for its FLOPs, they are counted."""
-    model = _build_family(blueprint.settings, blueprint.vocabulary, blueprint.seq_len, blueprint.source)
-    if type(model).flops_per_token.__module__.startswith("raylm."):
-        # The class's own method stays as it is, since a user's formula may add to what `super()` returns.
-        model.flops_per_token = partial(counted_flops_per_token, blueprint)  # type: ignore[method-assign]
+def build_from(blueprint: Blueprint, seed: int) -> Family:
+    """Build the model. Its FLOPs and hidden matrices are traced, unless the user's code states them."""
+    model = _build_family(blueprint)
+    gpt_parts.replace_parts(model, blueprint, seed)
+    # The classes' methods stay as they are, since a user's override may add to what `super()` returns.
+    if _is_inherited(model, "flops_per_token"):
+        model.flops_per_token = partial(_flops_per_token, blueprint)  # type: ignore[method-assign]
+    if _is_inherited(model, "hidden_matrices"):
+        model.hidden_matrices = partial(_hidden_matrices, model, blueprint)  # type: ignore[method-assign]
     return model
 
 
-def _build_family(settings: OwnSettings, vocabulary: Vocabulary, seq_len: int, source: str | None) -> Family:
-    """Run `source`, and build the class in it that `settings.family` names."""
-    location, _, class_name = settings.family.rpartition(":")
-    module = _load_module(location, source or "")
-    model_class = getattr(module, class_name, None)
-    if not (isinstance(model_class, type) and issubclass(model_class, nn.Module)):
-        raise UserError(
-            f"model.family: {location} has no subclass of torch.nn.Module named {class_name}. Check the name."
-        )
+def _is_inherited(model: Family, method: str) -> bool:
+    return getattr(type(model), method).__module__.startswith("raylm.")
 
+
+def _flops_per_token(blueprint: Blueprint) -> float:
+    return traced(blueprint).flops_per_token
+
+
+def _hidden_matrices(model: Family, blueprint: Blueprint) -> list[Tensor]:
+    """The weights that come from a built-in family keep the optimizer that they have there."""
+    names = set(traced(blueprint).hidden_matrices)
+    family = model.settings.built_in_family if hasattr(model.settings, "built_in_family") else None
+    if family:
+        keys = BUILT_IN_FAMILIES[family].settings.model_fields.keys() - {"family", *PART_KEYS}
+        settings = parse_model_settings(
+            {"family": family} | model.settings.model_dump(include=keys, exclude_unset=True)
+        )
+        stock = Blueprint(settings, model.vocabulary, model.seq_len).build(device="meta")
+        stock_matrices = set(stock.hidden_matrices())
+        names -= {name for name, weight in stock.named_parameters() if weight not in stock_matrices}
+    return [weight for name, weight in model.named_parameters() if name in names]
+
+
+def _build_family(blueprint: Blueprint) -> Family:
+    settings = blueprint.settings
+    sizes = (blueprint.vocabulary, blueprint.seq_len)
+    if blueprint.source is None and settings.family in BUILT_IN_FAMILIES:
+        return _built_in_class(settings.family)(settings, *sizes)
+
+    model_class = load_class("family", settings.family, blueprint.source or "")
+    if not isinstance(settings, OwnSettings):
+        extends = str(settings.built_in_family)
+        if not issubclass(model_class, _built_in_class(extends)):
+            raise UserError(f"model.extends={extends}, but {settings.family} is no subclass of that family's model.")
+        return model_class(settings, *sizes)
     if issubclass(model_class, Family):
+        return _build_with_free_keys(model_class, settings, *sizes)
+    arguments = _constructor_arguments(model_class, settings, *sizes)
+    return PlainModule(model_class(**arguments), settings, *sizes)
+
+
+def _built_in_class(family: str) -> type[Family]:
+    return pkgutil.resolve_name(BUILT_IN_FAMILIES[family].model)
+
+
+def _build_with_free_keys(
+    model_class: type[Family], settings: OwnSettings, vocabulary: Vocabulary, seq_len: int
+) -> Family:
+    """Build a `Family`, and explain a setting that it reads and does not get."""
+    try:
         return model_class(settings, vocabulary, seq_len)
-    arguments = _constructor_arguments(model_class, settings, vocabulary, seq_len)
-    return PlainModule(model_class(**arguments), settings, vocabulary, seq_len)
+    except AttributeError as error:
+        if "'OwnSettings' object has no attribute" not in str(error):
+            raise
+        key = str(error).split("'")[-2]
+
+    family = next((name for name in BUILT_IN_FAMILIES if issubclass(model_class, _built_in_class(name))), None)
+    if family is None:
+        raise UserError(f"model.family={settings.family} reads model.{key}, which is not set. Add it.")
+    if "rows" not in settings.model_fields_set:
+        raise UserError(
+            f"model.family={settings.family} is a subclass of {family}'s model, which its own file does not show. "
+            f"Add model.extends={family}, so that it gets that family's settings."
+        )
+    # Under the first release, such a class worked if it was given every key of its family. There are more keys now.
+    completed = parse_model_settings(settings.model_dump() | {"extends": family})
+    return model_class(completed, vocabulary, seq_len)
 
 
 def _constructor_arguments(
@@ -93,44 +143,6 @@ def _constructor_arguments(
     return arguments
 
 
-def _load_module(location: str, source: str) -> types.ModuleType:
-    """Run `source` as a module, once in each process. `location` is the file or module that it was read from."""
-    source_hash = hashlib.sha256(source.encode()).hexdigest()[:SOURCE_HASH_LENGTH]
-    module_name = f"raylm_family_{source_hash}"
-    if module_name in sys.modules:
-        return sys.modules[module_name]
-
-    module = types.ModuleType(module_name)
-    _enable_sibling_imports(module, location)
-
-    # Registering the source under an invented file name lets tracebacks show its lines.
-    file_name = f"<{os.path.basename(location)} {module_name}>"
-    linecache.cache[file_name] = (len(source), None, source.splitlines(keepends=True), file_name)
-
-    sys.modules[module_name] = module
-    try:
-        exec(compile(source, file_name, "exec"), module.__dict__)
-    except Exception as error:
-        del sys.modules[module_name]
-        line = _failing_line(error, file_name)
-        raise UserError(f"model.family: {location} fails at line {line}: {type(error).__name__}: {error}") from None
-    return module
-
-
-def _enable_sibling_imports(module: types.ModuleType, location: str) -> None:
-    """Let the user's code import the files beside it or, if it is in a package, use relative imports."""
-    if location.endswith(".py"):
-        module.__file__ = location
-        folder = os.path.dirname(location)
-        if folder not in sys.path:
-            sys.path.append(folder)
-    else:
-        module.__package__ = location.rpartition(".")[0]
-
-
-def _failing_line(error: Exception, file_name: str) -> int | str | None:
-    """Return the last line of the user's source in the traceback. A syntax error has none, but carries its own."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file_name]
-    if frames:
-        return frames[-1].lineno
-    return getattr(error, "lineno", "?")
+def build(settings: OwnSettings, vocabulary: Vocabulary, seq_len: int, source: str | None) -> Family:
+    """A released name, which users' stored families may import."""
+    return build_from(Blueprint(settings, vocabulary, seq_len, source), seed=0)

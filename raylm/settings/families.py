@@ -15,11 +15,13 @@ belongs in `raylm/convert/export.py`.
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
 from pydantic import ConfigDict, Field, model_validator
 
+from raylm.settings.notebook_code import name_of
 from raylm.settings.parsing import FirstReleaseLoader, TooLarge
 from raylm.settings.section import Count, Fraction, Natural, NonNegative, Positive, Section, Share, Switch, suggestion
 
@@ -27,6 +29,8 @@ from raylm.settings.section import Count, Fraction, Natural, NonNegative, Positi
 SequenceLayout = Literal["windows", "pieces", "documents"]
 
 DEFAULT_FAMILY = "gpt"
+PART_KEYS = ("mixer", "mlp")
+CODE_KEYS = ("family", *PART_KEYS)  # The keys that may name a user's class. A model folder holds its file as KEY.py.
 
 # Limits on sizes, far above those of any published model. A mistyped size would otherwise grow until it is killed.
 MAX_WIDTH = 1_000_000
@@ -55,6 +59,15 @@ class ModelSettings(Section):
     adjustable: ClassVar[frozenset[str]] = frozenset()
     unshardable_because: ClassVar[str | None] = None  # The reason why `train.parallel=fsdp` is refused, if it is.
     unmaskable_because: ClassVar[str | None] = None  # The reason why `model.mask_documents` is refused, if it is.
+
+    @property
+    def built_in_family(self) -> str | None:
+        """The built-in family that these are the settings of, also for a user's subclass of it."""
+        return self.family
+
+    def code_references(self) -> dict[str, str]:
+        """Return the settings that name a user's class, by their key in `CODE_KEYS`."""
+        return {"family": self.family} if ":" in self.family else {}
 
     def continued(self, seq_len: int) -> Self:
         """Return the settings for continuing from weights that were trained on sequences of `seq_len`."""
@@ -164,6 +177,11 @@ class GPTSettings(ModelSettings):
     """The id of a start token, which the model reads before each document. A published model brings its own."""
     mask_documents: Switch = None
     """Let no position see an earlier document of its sequence; see [training](training.md#masking-documents)."""
+    mixer: str | None = None
+    """Your own module in place of each block's attention, as `file.py:Name`; see
+    [your own architecture](own-family.md#one-part-of-gpt)."""
+    mlp: str | None = None
+    """Your own module in place of each block's MLP, as `file.py:Name`."""
 
     adjustable = frozenset({"dropout", "mask_documents"})
 
@@ -179,6 +197,7 @@ class GPTSettings(ModelSettings):
                 f"model.heads={self.heads} is not divisible by model.kv_heads={self.kv_heads}. Change one of them."
             )
         self._check_rope_scaling()
+        self._check_parts()
 
         block = 4 * self.heads * self.channels_per_head + 2 * (self.mlp_width or 4 * self.width)
         tables = self.vocab_multiple + (self.bigram_rows or 0) + (self.context or 0)
@@ -193,6 +212,25 @@ class GPTSettings(ModelSettings):
         low, high = self.rope_low_freq_factor, self.rope_high_freq_factor
         if low and high and low > high:
             raise ValueError(f"model.rope_low_freq_factor={low} is above model.rope_high_freq_factor={high}. Lower it.")
+
+    def _check_parts(self) -> None:
+        for key in PART_KEYS:
+            reference = getattr(self, key)
+            if reference is not None and ":" not in reference:
+                raise ValueError(f"model.{key}={reference} names no class. Give file.py:Name or package.module:Name.")
+        if self.mixer and self.mask_documents:
+            raise ValueError(
+                "model.mask_documents cannot hold with model.mixer, which is not told where documents start. "
+                "Set model.mask_documents=false."
+            )
+        if self.mixer and self.value_embeddings:
+            raise ValueError(
+                "model.value_embeddings are added to the attention's values, and model.mixer replaces the attention. "
+                "Set model.value_embeddings=false."
+            )
+
+    def code_references(self) -> dict[str, str]:
+        return super().code_references() | {key: getattr(self, key) for key in PART_KEYS if getattr(self, key)}
 
     @property
     def channels_per_head(self) -> int:
@@ -427,13 +465,10 @@ class SRCNSettings(ModelSettings):
         return self
 
 
-class OwnSettings(ModelSettings):
-    """The settings of a user's own family. Keys that are not declared here are passed on to its constructor."""
+class _WithFreeKeys(ModelSettings):
+    """Settings that also take keys of the user's own."""
 
     model_config = ConfigDict(extra="allow")
-
-    rows: SequenceLayout = "windows"
-    """How the stream of tokens is cut into sequences; see [data](data.md#rows)."""
 
     @model_validator(mode="before")
     @classmethod
@@ -443,11 +478,45 @@ class OwnSettings(ModelSettings):
         except TooLarge as error:
             raise ValueError(f"A setting of model.family={values.get('family')} cannot be read: {error}.") from None
 
+
+class OwnSettings(_WithFreeKeys):
+    """The settings of a user's own family. Keys that are not declared here are passed on to its constructor."""
+
+    rows: SequenceLayout = "windows"
+    """How the stream of tokens is cut into sequences; see [data](data.md#rows)."""
+
+    @property
+    def built_in_family(self) -> None:
+        return None
+
     def layout(self, is_text: bool) -> SequenceLayout:
         return self.rows
 
     def depends_on_micro_batches(self) -> bool:
         return True  # It may use dropout or batch statistics.
+
+
+class SubclassSettings(_WithFreeKeys):
+    """The settings of a user's subclass of a built-in family. `subclass_settings` adds those of that family."""
+
+    extends: str
+    """The built-in family that your class is a subclass of, all of whose keys it then takes. raylm finds this out by
+    itself, unless the class inherits through another file."""
+
+    @property
+    def built_in_family(self) -> str:
+        return self.extends
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The class is made at run time, so pickle cannot find it by its name."""
+        return parse_model_settings, (self.model_dump(exclude_unset=True),)
+
+
+@cache
+def subclass_settings(family: str) -> type[ModelSettings]:
+    base = FAMILIES[family]
+    namespace = {"__module__": __name__, "model_config": ConfigDict(extra="allow")}
+    return type(f"Subclass{base.__name__}", (base, SubclassSettings), namespace)
 
 
 def _infer_type(value: Any) -> Any:
@@ -495,17 +564,23 @@ def parse_model_settings(values: Any) -> Any:
     """
     if not isinstance(values, Mapping):
         return values
+    classes = {key: name_of(values[key]) for key in CODE_KEYS if isinstance(values.get(key), type)}
+    values = {**values, **classes}
     family = str(values.get("family", DEFAULT_FAMILY))
     if family in FAMILIES:
         settings_class = FAMILIES[family]
-        if "mask_documents" in values and settings_class.unmaskable_because:
-            raise ValueError(
-                f"model.family={family} has no model.mask_documents, because {settings_class.unmaskable_because}. "
-                "Leave it out."
-            )
-        return settings_class.checked(values, "model")
-    if ":" in family:
+    elif ":" not in family:
+        raise ValueError(
+            f"Unknown model.family={family}. {suggestion(family, FAMILIES)} Give your own family as file.py:Name."
+        )
+    elif str(values.get("extends")) in FAMILIES:
+        settings_class = subclass_settings(values["extends"])
+    else:
         return OwnSettings.checked(values, "model")
-    raise ValueError(
-        f"Unknown model.family={family}. {suggestion(family, FAMILIES)} Give your own family as file.py:Name."
-    )
+
+    if "mask_documents" in values and settings_class.unmaskable_because:
+        raise ValueError(
+            f"model.family={family} has no model.mask_documents, because {settings_class.unmaskable_because}. "
+            "Leave it out."
+        )
+    return settings_class.checked(values, "model")

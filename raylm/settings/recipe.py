@@ -15,9 +15,9 @@ from typing import Any
 import yaml
 
 from raylm.errors import UserError
-from raylm.settings import parsing
+from raylm.settings import parsing, user_code
 from raylm.settings.config import BUILT_IN_CORPUS, LENGTHS, Config
-from raylm.settings.families import DEFAULT_FAMILY, FAMILIES
+from raylm.settings.families import CODE_KEYS, DEFAULT_FAMILY, FAMILIES
 from raylm.settings.section import flatten, nest, suggestion
 from raylm.storage import Place, hub, is_uri
 
@@ -106,6 +106,9 @@ def parse(overrides: Iterable[Override], quietly: bool = False) -> dict[str, Any
             _check_size(override)
             for key, value in flatten(override).items():
                 parsed[key] = _to_yaml_types(value)
+    for key in (f"model.{name}" for name in CODE_KEYS):
+        if key in parsed:
+            parsed[key] = user_code.as_text(parsed[key])
     if not quietly:
         parsing.merge_pairs(typed)  # It warns of those.
     _check_size(nest(parsed))
@@ -148,18 +151,29 @@ def merged(recipe: Recipe, changes: Mapping[str, Any], as_first_release: bool = 
 
     recipe_family = values.get("model.family", DEFAULT_FAMILY)
     family = changes.get("model.family") or recipe_family
+    extends = _extended_family(family, changes if family != recipe_family else values | dict(changes))
     if family != recipe_family:
         if is_built_in and family in FAMILIES:
             raise UserError(f"{recipe} is not a recipe for model.family={family}. Start from the recipe {family}-tiny.")
-        # One family's keys mean nothing to another.
-        values = _without(values, "model")
+        # One family's keys mean nothing to another, unless it is a subclass.
+        if extends is None or extends != (_extended_family(recipe_family, values) or recipe_family):
+            values = _without(values, "model")
 
     starts_from_weights = changes.get("train.init_from") or changes.get("train.resume_from")
     if is_built_in and starts_from_weights:
         # The weights bring their own architecture.
         values = _without(values, "model")
 
+    if extends:
+        values["model.extends"] = extends
     return values | {"model.family": family} | dict(changes)
+
+
+def _extended_family(family: str, values: Mapping[str, Any]) -> str | None:
+    """Return the built-in family that a user's class extends. Only a family with free keys has `model.rows`."""
+    if "model.extends" in values or "model.rows" in values:
+        return values.get("model.extends")
+    return user_code.extended_family(family)
 
 
 def keys_replaced_by(changes: Mapping[str, Any]) -> list[str]:
@@ -208,7 +222,11 @@ def with_absolute_paths(config: Config) -> Config:
     if config.eval.tasks:
         values["eval"]["tasks"] = [str(Place.of(task)) if is_task_path(task) else task for task in config.eval.tasks]
 
-    values["model"] = values.get("model", {}) | {"family": _absolute_family(config.model.family)}
+    model = values["model"] = values.get("model", {}) | {"family": config.model.family}
+    model |= {key: user_code.absolute(reference) for key, reference in config.model.code_references().items()}
+    extends = _extended_family(config.model.family, flatten({"model": model}))
+    if extends:
+        model["extends"] = extends
     return Config.checked(values)
 
 
@@ -220,11 +238,6 @@ def is_task_path(task: str) -> bool:
 def _make_absolute(section: dict[str, Any], key: str) -> None:
     if section.get(key):
         section[key] = str(Place.of(section[key]))
-
-
-def _absolute_family(family: str) -> str:
-    file, _, class_name = family.rpartition(":")
-    return f"{Place.of(file)}:{class_name}" if file.endswith(".py") else family
 
 
 def _absolute_corpus_path(path: str) -> str:

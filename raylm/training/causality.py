@@ -68,7 +68,7 @@ class Causality(NamedTuple):
 def check_blueprint(blueprint: Blueprint, seed: int = 0) -> Causality:
     """Test a new model on the CPU."""
     with hardware.torch_settings(torch.device("cpu"), threads=None):
-        return check_model(blueprint.build(seed), is_trained=False, is_thorough=blueprint.source is not None)
+        return check_model(blueprint.build(seed), is_trained=False, is_thorough=bool(blueprint.sources))
 
 
 def check_model(

@@ -39,7 +39,7 @@ class Stack(NamedTuple):
 
     @property
     def flops(self) -> int:
-        return len(self.matrices) * orthogonalize_flops(*self.matrices[0].shape)
+        return len(self.matrices) * orthogonalize_flops(*_matrix_shape(self.matrices[0]))
 
 
 class Muon(torch.optim.Optimizer):
@@ -69,7 +69,7 @@ class Muon(torch.optim.Optimizer):
         self._advance_momentum(stack)
         first = stack.matrices[0]
         if owner != self.process_group.rank:
-            return first.new_empty(len(stack.matrices), *first.shape, dtype=_update_dtype(first))
+            return first.new_empty(len(stack.matrices), *_matrix_shape(first), dtype=_update_dtype(first))
         return orthogonalize(self._nesterov_directions(stack)).to(_update_dtype(first)).contiguous()
 
     def _step_sharded(self, stacks: list[Stack]) -> None:
@@ -91,10 +91,16 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_lerp_(self._momenta(stack), _gradients(stack), 1 - stack.group["momentum"])
 
     def _nesterov_directions(self, stack: Stack) -> Tensor:
-        return torch.stack(torch._foreach_lerp(_gradients(stack), self._momenta(stack), stack.group["momentum"]))
+        directions = torch._foreach_lerp(_gradients(stack), self._momenta(stack), stack.group["momentum"])
+        return torch.stack(directions).flatten(2)
 
     def _momenta(self, stack: Stack) -> list[Tensor]:
         return [local(self.state[matrix]["momentum"]) for matrix in stack.matrices]
+
+
+def _matrix_shape(weight: Tensor) -> tuple[int, int]:
+    """A convolution's filters count as a matrix with one row for each output channel, as in the original Muon."""
+    return len(weight), math.prod(weight.shape[1:])
 
 
 def _gradients(stack: Stack) -> list[Tensor]:
@@ -121,7 +127,7 @@ def _gather_rows(own_rows: Tensor, total_rows: int, owner: int, group: dist.Proc
 
 def _scatter_rows(update: Tensor | None, stack: Stack, owner: int, group: dist.ProcessGroup) -> Tensor:
     """Return this rank's rows of the update, which only the owner has."""
-    total_rows, columns = stack.matrices[0].shape
+    total_rows, columns = _matrix_shape(stack.matrices[0])
     rows = math.ceil(total_rows / group.size())
     own_matrix = local(stack.matrices[0])
     received = own_matrix.new_empty(len(stack.matrices), rows, columns, dtype=_update_dtype(own_matrix))
@@ -162,6 +168,7 @@ def _apply_update(stack: Stack, update: Tensor) -> None:
     if group["weight_decay"]:
         torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
     # A tall orthogonal matrix has smaller entries than a square one with as many columns. This makes up for it.
-    rows, columns = stack.matrices[0].shape
+    rows, columns = _matrix_shape(stack.matrices[0])
     shape_scale = max(1, rows / columns) ** 0.5
-    torch._foreach_add_(matrices, update.to(matrices[0].dtype).unbind(), alpha=-group["lr"] * shape_scale)
+    updates = update.to(matrices[0].dtype).unflatten(2, matrices[0].shape[1:]).unbind()
+    torch._foreach_add_(matrices, updates, alpha=-group["lr"] * shape_scale)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from raylm.models.family import Family
 from raylm.settings.config import OptimSettings
@@ -59,10 +59,13 @@ class Assignment(NamedTuple):
     weight_decay: float
 
 
-def assign_parameters(model: Family, optim: OptimSettings) -> list[Assignment]:
+def assign_parameters(
+    model: Family, optim: OptimSettings, muon_matrices: set[Tensor] | None = None
+) -> list[Assignment]:
     """Split each of the family's parameter groups into Muon's matrices, the embedding tables and the rest."""
     uses_muon = optim.name == "muon"
-    muon_matrices = set(model.hidden_matrices()) if uses_muon else set()
+    if muon_matrices is None:
+        muon_matrices = set(model.hidden_matrices()) if uses_muon else set()
     embeddings = set(model.input_tables()) if optim.embedding_lr_scale != 1 else set()
     # Muon only trains hidden matrices. It leaves all other parameters to AdamW.
     default_optimizer = "adamw" if uses_muon else optim.name
@@ -88,12 +91,18 @@ class Optimizer:
     """All torch optimizers of one model, such as Muon and AdamW, behind one `step`."""
 
     def __init__(self, model: Family, optim: OptimSettings, process_group: ProcessGroup) -> None:
+        self._optim = optim
+        self._process_group = process_group
+        self._build(assign_parameters(model, optim))
+
+    def _build(self, assignments: list[Assignment]) -> None:
         groups_by_optimizer = defaultdict(list)
-        for assignment in assign_parameters(model, optim):
+        for assignment in assignments:
             group = {"params": assignment.parameters, "peak_lr": assignment.lr, "weight_decay": assignment.weight_decay}
             groups_by_optimizer[assignment.optimizer].append(group)
         self.optimizers = [
-            OPTIMIZERS[name].build(groups, optim, process_group) for name, groups in groups_by_optimizer.items()
+            OPTIMIZERS[name].build(groups, self._optim, self._process_group)
+            for name, groups in groups_by_optimizer.items()
         ]
 
     def set_lr_scale(self, scale: float) -> None:
@@ -118,12 +127,28 @@ class Optimizer:
                 state_by_name[names[index]] = state
         return state_by_name
 
-    def load_state_dict(self, model: nn.Module, state_by_name: dict[str, Any]) -> None:
+    def load_state_dict(self, model: Family, state_by_name: dict[str, Any]) -> None:
+        if self._optim.name == "muon":
+            self._keep_stored_assignment(model, state_by_name)
         for optimizer in self.optimizers:
             names = _parameter_names(optimizer, model)
             # A parameter that has been frozen so far has no state yet.
             state = {index: state_by_name[name] for index, name in enumerate(names) if name in state_by_name}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+    def _keep_stored_assignment(self, model: Family, state_by_name: dict[str, Any]) -> None:
+        """A parameter stays with the optimizer that has trained it so far.
+
+        The first release gave Muon only the `nn.Linear` weights of a user's family, and its runs go on as they began.
+        """
+        assigned = set(model.hidden_matrices())
+        stored = {
+            parameter
+            for name, parameter in model.named_parameters()
+            if ("momentum" in state_by_name[name] if state_by_name.get(name) else parameter in assigned)
+        }
+        if stored != assigned:
+            self._build(assign_parameters(model, self._optim, stored))
 
 
 def _parameter_names(optimizer: torch.optim.Optimizer, model: nn.Module) -> list[str]:

@@ -11,8 +11,9 @@ from safetensors import deserialize
 from safetensors.torch import save
 from torch import Tensor
 
-from raylm.artifacts.model_folder import CONFIG, PROVENANCE, PUBLISHED, SOURCE, WEIGHTS
+from raylm.artifacts.model_folder import CONFIG, PROVENANCE, PUBLISHED, WEIGHTS, source_file
 from raylm.data.tokenizer import FILE as TOKENIZER_FILE
+from raylm.settings.families import CODE_KEYS
 from raylm.storage import Place, to_json
 from raylm.training.parts import Parts
 from raylm.training.weights import MODEL_PREFIX, parts_in
@@ -35,8 +36,8 @@ def publish_model(checkpoint: Place, target: Place, prefix: str = MODEL_PREFIX, 
         (draft / PROVENANCE).write_bytes(to_json(provenance))
         for name in (CONFIG, TOKENIZER_FILE):
             (draft / name).write_bytes((checkpoint / name).read())
-        for name in (SOURCE, PUBLISHED):
-            with suppress(FileNotFoundError):  # Only a user's own family, or a published model, has such a file.
+        for name in (*map(source_file, CODE_KEYS), PUBLISHED):
+            with suppress(FileNotFoundError):  # Only a model with a user's code, or a published model, has such a file.
                 (draft / name).write_bytes((checkpoint / name).read())
 
 

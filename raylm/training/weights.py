@@ -12,7 +12,16 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from raylm.artifacts.checkpoints import UNSEALED, Checkpoint
-from raylm.artifacts.model_folder import CONFIG, FORMAT, PROVENANCE, PUBLISHED, SOURCE, VERSION, WEIGHTS, ModelFolder
+from raylm.artifacts.model_folder import (
+    CONFIG,
+    FORMAT,
+    PROVENANCE,
+    PUBLISHED,
+    VERSION,
+    WEIGHTS,
+    ModelFolder,
+    source_file,
+)
 from raylm.data.tokenizer import FILE as TOKENIZER_FILE
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError
@@ -25,6 +34,7 @@ if TYPE_CHECKING:
     from raylm.training.parts import Parts
 
 MODEL_PREFIX = "model/"  # Of the weights' names in a checkpoint of format 2.
+PLAIN_MODULE_PREFIX = "net."
 MAX_PROBLEM_LENGTH = 300  # Torch lists every mismatched key, which can fill a screen.
 
 
@@ -96,8 +106,7 @@ def small_files(blueprint: Blueprint, tokenizer: Tokenizer, provenance: dict[str
         "seq_len": blueprint.seq_len,
     }
     files = {CONFIG: to_json(config), TOKENIZER_FILE: tokenizer.definition.encode(), PROVENANCE: to_json(provenance)}
-    if blueprint.source is not None:
-        files[SOURCE] = blueprint.source.encode()
+    files |= {source_file(key): source.encode() for key, source in blueprint.sources.items()}
     if blueprint.published_files is not None:
         files[PUBLISHED] = to_json(blueprint.published_files)
     return files
@@ -130,19 +139,29 @@ def load_into(model: nn.Module, folder: Place) -> None:
     targets = model.state_dict()
     parts = parts_in(folder)
     if parts:
-        _check_fit(targets, parts.placeholders(MODEL_PREFIX), folder)
+        stored = parts.placeholders(MODEL_PREFIX)
+        targets = _named_like(targets, stored)
+        _check_fit(targets, stored, folder)
         parts.read_into(targets, MODEL_PREFIX)
     elif any(map(is_sharded, targets.values())):
         with _verified_weights(folder) as file:
             _load_one_at_a_time(targets, file, folder)
     else:
-        load_weights(model, read_weights(folder), folder)
+        load_weights(model, _named_like(read_weights(folder), targets), folder)
+
+
+def _named_like(tensors: dict[str, Tensor], others: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A user's plain module is wrapped, which prefixes its weights' names. Add or drop that if the names then match."""
+    with_prefix = {PLAIN_MODULE_PREFIX + name: tensor for name, tensor in tensors.items()}
+    without_prefix = {name.removeprefix(PLAIN_MODULE_PREFIX): tensor for name, tensor in tensors.items()}
+    return next((renamed for renamed in (with_prefix, without_prefix) if renamed.keys() == others.keys()), tensors)
 
 
 def _load_one_at_a_time(targets: dict[str, Tensor], file: Path, origin: Place) -> None:
     with safe_open(file, "pt") as stored:
         names = stored.keys()
         placeholders = {name: torch.empty(stored.get_slice(name).get_shape(), device="meta") for name in names}
+    targets = _named_like(targets, placeholders)
     _check_fit(targets, placeholders, origin)
     for name, target in targets.items():
         with safe_open(file, "pt") as stored:  # Closing the file unmaps it, which frees the memory.

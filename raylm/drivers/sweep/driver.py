@@ -36,7 +36,7 @@ def sweep(space: Space) -> SweepFolder:
     """Run the trials that have not ended yet. Raise `Stopped` if asked to stop, or `RaylmError` if none completes."""
     base = recipe.load(space.base, trial_settings(space.base))
     check_tasks(base.eval)
-    if JobBuilder.of(base).source is not None:
+    if JobBuilder.of(base).sources:
         # Find mistakes in the user's own family now. `run.dir` is left out because it names a sweep, not a run.
         JobBuilder.of(recipe.load(base, {"run.dir": None})).check()
     check_metric(space)

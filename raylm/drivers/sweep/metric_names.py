@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from raylm.data.dataset import Dataset
 from raylm.data.tasks import read_tasks
 from raylm.errors import UserError
-from raylm.settings.families import OwnSettings
+from raylm.settings.families import FAMILIES
 from raylm.settings.section import suggestion
 from raylm.settings.space import Space, task_of
 from raylm.training.tasks.suite import names_of_scores
@@ -63,6 +63,6 @@ def check_metric(space: Space, dataset: Dataset | None = None) -> None:
     if is_of_task and not space.base.eval.tasks:
         raise UserError(f"metric={space.metric} needs its task in eval.tasks. Add it there.")
     names = names_in_sweep(space, dataset)
-    may_be_any = isinstance(space.base.model, OwnSettings) and not is_of_task
+    may_be_any = space.base.model.family not in FAMILIES and not is_of_task
     if not may_be_any and not is_known(space.metric, names):
         raise UserError(f"metric={space.metric} is not a metric of these runs. {suggestion(space.metric, names)}")
