@@ -19,6 +19,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from raylm.artifacts.leaks import LEAK_KEY
 from raylm.artifacts.published import Published
 from raylm.data import tokenizer
 from raylm.data.tokenizer import Tokenizer
@@ -92,6 +93,12 @@ class ModelFolder:
     def longest_seq_len(self) -> int:
         """The length of the longest sequences that these weights were trained on, in any phase."""
         return self.blueprint.earlier_seq_len or self.blueprint.seq_len
+
+    @property
+    def leak(self) -> str | None:
+        """The leak that was found when the model was trained, if any; see `raylm.artifacts.leaks`."""
+        leak = self.provenance.get(LEAK_KEY)
+        return str(leak) if leak else None
 
     @property
     def published(self) -> Published | None:

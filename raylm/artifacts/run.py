@@ -9,6 +9,7 @@ checkpoints/   a folder step-N for each checkpoint
 best/, final/  model folders
 average/       a model folder with the moving average of the weights, if `optim.average` is set
 report.json    the outcome, once the run has completed or diverged
+leak.json      what the model sees that it must not, if it leaks
 
 A run's identity maps each setting that determines the result to its value, and also holds a hash of the data.
 """
@@ -22,6 +23,7 @@ from typing import TYPE_CHECKING, Any
 
 from raylm.artifacts.attempt import Attempt, State, now
 from raylm.artifacts.checkpoints import MICRO_BATCHES_KEY, SHUFFLE_KEY, Checkpoints
+from raylm.artifacts.leaks import LEAK_FILE, LEAK_KEY, describe_leak, noting_leak
 from raylm.artifacts.metrics_log import read_records
 from raylm.artifacts.user_files import check_unused, rewrite
 from raylm.errors import RaylmError, UserError, check_version
@@ -94,6 +96,12 @@ class Run:
         return self.report_file.read_json() if self.report_file.exists() else {}
 
     @property
+    def leak(self) -> str | None:
+        """What the model sees of later tokens or other rows, if anything. Such a run's figures are not valid."""
+        file = self.place / LEAK_FILE
+        return file.read_json()[LEAK_KEY] if file.exists() else None
+
+    @property
     def metrics(self) -> list[dict[str, Any]]:
         """The records of metrics.jsonl."""
         return read_records(self.metrics_file)
@@ -142,6 +150,11 @@ class Run:
             facts["Averaged weights"] = f"{report['average']['val']['loss']:.4f} (validation loss, whole split)"
         if report.get("test"):
             facts["Test loss"] = f"{report['test']['loss']:.4f} (best weights, whole split)"
+        leak = self.leak
+        if leak:
+            scored = [label for label in facts if label.endswith(("loss", "weights"))]
+            facts |= {label: noting_leak(str(facts[label]), leak) for label in scored}
+            facts["Warning"] = describe_leak(leak)
         if Place.of(self.best).exists():
             facts["Model"] = self.best
         return html_facts(facts)

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from raylm.artifacts.attempt import Attempt, State
+from raylm.artifacts.leaks import LEAK_KEY, describe_leak
 from raylm.artifacts.run import READING, READING_KEY, Run, differences
 from raylm.artifacts.spreadsheet import to_csv
 from raylm.artifacts.user_files import check_unused, rewrite
@@ -59,6 +60,7 @@ class Trial:
     # The evaluations that ASHA has seen, each as (fraction of the trial done, score).
     judged: list[tuple[float, float]] = field(default_factory=list)
     lost_fraction: float | None = None  # Of the validation text, by its tokenizer. It is None until it is known.
+    leak: str | None = None  # What its model sees that it must not. Its score is then not valid.
 
     @property
     def is_lossy(self) -> bool:
@@ -161,15 +163,16 @@ class SweepFolder:
 
         Points whose trials have all completed come first, in the order of their mean scores, but lossy ones after the
         others. The other points follow, in the order of how many steps they trained. A point's trials stay in the order
-        of their seeds, since the seed with the best score was only lucky.
+        of their seeds, since the seed with the best score was only lucky. Points whose model leaks come last of all.
         """
 
         def rank(trials: list[Trial]) -> tuple[float, ...]:
             scores = final_scores(trials)
             first = trials[0]
+            leaks = any(trial.leak for trial in trials)
             if scores:
-                return (0, first.is_lossy, self.sign * statistics.fmean(scores))
-            return (1, first.is_lossy, -first.steps, self.sign * (first.score or 0))
+                return (leaks, 0, first.is_lossy, self.sign * statistics.fmean(scores))
+            return (leaks, 1, first.is_lossy, -first.steps, self.sign * (first.score or 0))
 
         return [trial for trials in sorted(self.points().values(), key=rank) for trial in trials]
 
@@ -182,6 +185,7 @@ class SweepFolder:
         points = self.points()
         has_several_seeds = len(self.trials) > len(points)
         has_lost_text = any(trial.lost_fraction for trial in self.trials)
+        has_leak = any(trial.leak for trial in self.trials)
         rows = []
         for trial in self.ranked():
             row = {"trial": trial.name, "status": trial.status, **trial.values, self.metric: trial.score}
@@ -192,6 +196,8 @@ class SweepFolder:
                 row[f"{self.metric}/std"] = statistics.stdev(scores) if len(scores) > 1 else None
             if has_lost_text:
                 row[LOST_COLUMN] = trial.lost_fraction
+            if has_leak:
+                row[LEAK_KEY] = trial.leak
             row.update(steps=trial.steps, parameters=trial.parameters, flops=trial.flops, reason=trial.reason)
             rows.append(row)
         return rows
@@ -238,6 +244,8 @@ class SweepFolder:
         recipe = self.run(best).config_file.read()
         if best.lost_fraction:
             recipe = f"# Warning: {describe_lost_text(best, self.metric)}\n".encode() + recipe
+        if best.leak:
+            recipe = f"# Warning: {describe_leak(best.leak)}\n".encode() + recipe
         self._rewrite(BEST_RECIPE, recipe)
 
     def _hash_of_copied_recipe(self) -> str:

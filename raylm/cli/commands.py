@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 import raylm
 from raylm import api, terminal
+from raylm.artifacts.leaks import LEAK_KEY, noting_leak
 from raylm.errors import RaylmError, UserError
 from raylm.settings import gpus, recipe
 from raylm.settings.section import flatten
@@ -281,7 +282,10 @@ def evaluate(
             metrics[key] = f"≤ {metrics[key]}"
         if name == "bits_per_byte" and values.get(section + "lost_fraction"):
             metrics[key] += " (too low, since the tokenizer lost some of the text)"
-    facts(metrics | as_facts(tasks), result_console)
+        if name in (*_BOUNDED_METRICS, "loss", "perplexity", "accuracy"):
+            metrics[key] = noting_leak(metrics[key], result.get(LEAK_KEY))
+    task_lines = {label: noting_leak(line, result.get(LEAK_KEY)) for label, line in as_facts(tasks).items()}
+    facts(metrics | task_lines, result_console)
 
 
 @app.command()

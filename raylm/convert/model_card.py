@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from raylm.artifacts.leaks import LEAK_KEY
 from raylm.artifacts.model_folder import PROVENANCE, phases
 from raylm.artifacts.published import CARD, Published
 from raylm.models.family import Family
@@ -124,7 +125,10 @@ def _describe_phase(phase: dict[str, Any]) -> str:
         corpus = ", ".join(map(_inline_code, [sources] if isinstance(sources, str) else sources))
         # Each of these formats takes only a number.
         loss = "" if phase["val_loss"] is None else f", to a validation loss of {phase['val_loss']:.4f}"
-        return f"{phase['step']:,d} steps over {phase['tokens']:,.0f} tokens of {corpus}{loss}."
+        leak = ""
+        if phase.get(LEAK_KEY):
+            leak = f" **The model leaks, so none of its losses is valid:** {_inline_code(phase[LEAK_KEY])}."
+        return f"{phase['step']:,d} steps over {phase['tokens']:,.0f} tokens of {corpus}{loss}.{leak}"
     except (KeyError, TypeError, ValueError):
         return "Training of which the provenance has no readable record."
 

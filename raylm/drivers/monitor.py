@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from raylm import terminal
+from raylm.artifacts.leaks import LEAK_KEY, noting_leak
 from raylm.artifacts.run import Run
 from raylm.data.dataset import Dataset
 from raylm.data.read import files
@@ -194,6 +195,10 @@ def result_facts(run: Run, is_text: bool) -> dict[str, str]:
         if report["average"]["val"]:
             lines["Averaged"] += f"  (validation {_format_scores(report['average']['val'])})"
         lines |= task_scores.as_facts(report["average"].get("tasks", {}), label="Averaged, task")
+    leak = report.get(LEAK_KEY)
+    if leak:
+        lines |= {label: noting_leak(lines[label], leak) for label in lines.keys() - {"Trained", "Time", "Model"}}
+        lines["Leak"] = leak
     lines["Next"] = command("generate", run.path, "--prompt", "The" if is_text else "0")
     lines[""] = command("report", run.path)  # The empty label continues "Next".
     return lines

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import torch
 
 from raylm.artifacts import trust
+from raylm.artifacts.leaks import LEAK_KEY, describe_leak
 from raylm.artifacts.model_folder import ModelFolder, phases
 from raylm.artifacts.model_text import ModelText
 from raylm.data.stop_strings import StopStrings
@@ -68,6 +69,8 @@ class Model:
     def __init__(self, folder: ModelFolder, device: str = "auto") -> None:
         torch_device = _parse_device(str(device))
         trust.confirm_code(folder)
+        if folder.leak:
+            warn(describe_leak(folder.leak))
         self.path = str(folder.place)
         self.provenance = folder.provenance
         self.tokenizer = folder.tokenizer()
@@ -94,6 +97,7 @@ class Model:
             "Steps": provenance.get("step"),
             "Tokens": provenance.get("tokens"),
             "Validation loss": provenance.get("val_loss"),
+            "Warning": describe_leak(provenance[LEAK_KEY]) if provenance.get(LEAK_KEY) else None,
         }
         return html_facts({name: value for name, value in facts.items() if value is not None})
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from raylm.artifacts.leaks import LEAK_MARK
 from raylm.artifacts.run import Run
 from raylm.artifacts.sweep_folder import SweepFolder, Trial
 from raylm.errors import UserError
@@ -141,6 +142,11 @@ def _footnotes(runs: Sequence[RunSummary]) -> list[str]:
             f"{LOSSY_MARK} The tokenizer lost up to {100 * max(run.lost_fraction for run in runs):.2g}% of the text. "
             "That text is never predicted, so these bits per byte are too low, and do not compare with others."
         )
+    if any(run.state.leak for run in runs):
+        footnotes.append(
+            f"{LEAK_MARK} The model leaks: it sees later tokens or other rows, so none of its losses or scores is "
+            "valid, in any table or chart. It ranks last."
+        )
     return footnotes
 
 
@@ -207,7 +213,8 @@ def _sweep_section(sweep: SweepFolder) -> dict[str, Any]:
         if trial.score is not None:
             partial = "" if trial.status == "completed" else PARTIAL_MARK
             lossy = LOSSY_MARK if trial.lost_fraction else ""
-            row[sweep.metric] = f"{cell(trial.score)}{partial}{lossy}"
+            leaky = LEAK_MARK if trial.leak else ""
+            row[sweep.metric] = f"{cell(trial.score)}{partial}{lossy}{leaky}"
         for column in ("parameters", "flops"):
             row[column] = short(row[column]) if row[column] else None
     columns = [column for column in rows[0] if any(cell(row.get(column)) for row in rows)] if rows else []

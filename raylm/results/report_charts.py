@@ -163,8 +163,8 @@ def _rotation_steps(run: RunSummary) -> Sequence[int]:
 
 
 def sweep_charts(sweep: SweepFolder) -> Iterator[Chart]:
-    """The trials' scores against each setting that was searched."""
-    scored = [(trial, trial.score) for trial in sweep.trials if trial.score is not None]
+    """The trials' scores against each setting that was searched. Those of models that leak are left out."""
+    scored = [(trial, trial.score) for trial in sweep.trials if trial.score is not None and not trial.leak]
     if not scored:
         return
     first_trial, _ = scored[0]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import yaml
 
+from raylm.artifacts.leaks import LEAK_MARK
 from raylm.artifacts.metrics_log import read_records
 from raylm.artifacts.run import DATA_KEY, FINGERPRINT_KEY, Run
 from raylm.results.status import StatusRow
@@ -46,7 +47,7 @@ class RunSummary:
     def read(cls, run: Run, name: str, state: StatusRow) -> Self:
         record = run.record() or {}
         return cls(
-            name=name,
+            name=f"{name} {LEAK_MARK}" if state.leak else name,  # So every table and legend shows the mark.
             state=state,
             fingerprint=Fingerprint(record[FINGERPRINT_KEY]["tokenizer"], record[FINGERPRINT_KEY]["rows"]),
             data_identity=record["identity"][DATA_KEY],
@@ -114,10 +115,10 @@ class RunSummary:
         reported = from_metrics(flatten(self.nested_report, separator="/"), prefix)
         return latest | {name: (self.report["steps"], scores) for name, scores in reported.items()}
 
-    def rank(self) -> tuple[bool, bool, float]:
+    def rank(self) -> tuple[bool, bool, bool, float]:
         """A sort key among runs whose losses compare. A partial loss never ranks above one on the whole split."""
         loss = self.latest("val/loss")
-        return loss is None, self.is_partial, loss or 0.0
+        return bool(self.state.leak), loss is None, self.is_partial, loss or 0.0
 
     def largest_spike(self) -> Point | None:
         """The step and the value at which the training loss rose the most above the records before it."""
@@ -143,14 +144,15 @@ class RunSummary:
         if self.state.steps and self.state.steps != self.state.step:
             steps += f" of {self.state.steps:,}"
         partial = PARTIAL_MARK if self.is_partial else ""
+        leaky = LEAK_MARK if self.state.leak else ""
         lossy = LOSSY_MARK if self.lost_fraction else ""
         bound = "≤ " if self.is_bound and self.latest("val/bits_per_byte") is not None else ""
         return {
             "status": self.state.status,
-            "validation loss": _marked(self.latest("val/loss"), partial),
-            "bits per byte": bound + _marked(self.latest("val/bits_per_byte"), partial + lossy),
+            "validation loss": _marked(self.latest("val/loss"), partial + leaky),
+            "bits per byte": bound + _marked(self.latest("val/bits_per_byte"), partial + lossy + leaky),
             "unigram": _marked(self.latest("val/unigram_loss"), partial),
-            "test loss": cell(self.latest("test/loss")),
+            "test loss": _marked(self.latest("test/loss"), leaky),
             "largest spike": f"{short(spike[1])} at step {spike[0]:,}" if spike else "",
             "family": self.family,
             "parameters": short(parameters) if parameters else "",

@@ -12,6 +12,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from raylm.artifacts import trust
+from raylm.artifacts.leaks import LEAK_KEY, describe_leak
 from raylm.artifacts.model_folder import ModelFolder
 from raylm.cluster.session import Cluster
 from raylm.data.build import as_begun, prepare
@@ -24,13 +25,14 @@ from raylm.settings import recipe
 from raylm.settings.config import Config
 from raylm.settings.section import flatten, nest
 from raylm.storage import Place, outages
-from raylm.terminal import say, tracked
+from raylm.terminal import say, tracked, warn
 from raylm.training.tasks.scorer import Answers, Chunk, Scorer
 from raylm.training.tasks.scores import Scores
 from raylm.training.tasks.suite import check_reads_text, check_tasks, score_tasks
 
 if TYPE_CHECKING:
     from raylm.models.family import Family
+    from raylm.training.causality import Causality
     from raylm.training.tasks.answering import Answerer
 
 MICRO_BATCH_TOKENS = 4096  # The default size of a micro-batch. It bounds memory and does not affect the result.
@@ -49,9 +51,13 @@ def evaluate(model: str, changes: dict[str, Any]) -> dict[str, Any]:
     result = {}
     with Cluster(scoring.config.cluster) as cluster:
         cluster.check()
+        leak = scoring.find_leak(cluster)
+        if leak:
+            warn(describe_leak(leak))
+            result[LEAK_KEY] = leak
         if scoring.scores_corpus:
             dataset = scoring.dataset(cluster.map)
-            result = scoring.result(dataset, cluster.spread(partial(scoring.sums_on_rank, dataset)))
+            result |= scoring.result(dataset, cluster.spread(partial(scoring.sums_on_rank, dataset)))
         if tasks:
             result["tasks"] = scoring.score_tasks(tasks, cluster)
     return result
@@ -142,6 +148,23 @@ class Scoring:
         requested_precision = self.config.train.precision
         precision = "fp32" if requested_precision == "auto" else hardware.precision_on(device, requested_precision)
         return (model.double() if precision == "fp64" else model), precision
+
+    def find_leak(self, cluster: Cluster) -> str | None:
+        """A user's code is tested again, since its folder may be from the first release or from an unfinished run."""
+        if self.folder.leak or not self.folder.blueprint.sources:
+            return self.folder.leak
+        verdict = cluster.spread(self._check_causality)[0]
+        if verdict.untested:
+            warn(f"The model could not be tested for leaks, because {verdict.untested}.")
+        return verdict.leak
+
+    def _check_causality(self, rank: int, world_size: int) -> "Causality":
+        from raylm.training.causality import Causality, check_model
+
+        if rank > 0:
+            return Causality()
+        model, precision = self._load_model()
+        return check_model(model, is_trained=True, precision=precision)
 
     def score_tasks(self, tasks: Tasks, cluster: Cluster) -> dict[str, Scores]:
         """The scores of each task. This process forms the requests, and the workers answer them."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from raylm.artifacts import checkpoints
+from raylm.artifacts.leaks import LEAK_KEY, describe_leak
 from raylm.artifacts.run import RECORD, Run
 from raylm.artifacts.sweep_folder import SweepFolder, Trial
 from raylm.errors import UserError
@@ -44,6 +45,7 @@ class StatusRow:
     updated: str | None = None  # When the log was last written, in ISO format.
     reason: str = ""
     warnings: list[str] = field(default_factory=list)
+    leak: str | None = None  # What the model sees that it must not. Its losses are then not valid.
     trials_done: int | None = None  # Only a sweep has these two.
     trials: int | None = None
 
@@ -119,7 +121,9 @@ def _run_row(run: Run) -> StatusRow:
     if state.status == "running" and row.steps and row.train_seconds:
         earliest = tail.first_with("perf/train_seconds")
         seconds_left = _seconds_per_step(earliest, latest) * max(0, row.steps - step)
-    return replace(row, step=step, seconds_left=seconds_left)
+    leak = run.leak
+    warnings = [describe_leak(leak)] if leak else []
+    return replace(row, step=step, seconds_left=seconds_left, leak=leak, warnings=warnings)
 
 
 def _length_from_log(identity: Record, latest: Record) -> int | None:
@@ -144,6 +148,7 @@ def _with_report(row: StatusRow, report: Record) -> StatusRow:
         val_loss=_number(report["val"] or {}, "loss"),
         tokens_per_s=_number(report, "tokens_per_s"),
         warnings=report.get("warnings", []),
+        leak=report.get(LEAK_KEY),
     )
 
 
@@ -206,6 +211,7 @@ def _sweep_rows(place: Place) -> list[StatusRow]:
         status=state.status,
         loss=best_row.loss if best_row else None,
         val_loss=best_row.val_loss if best_row else None,
+        leak=best_row.leak if best_row else None,
         tokens_per_s=sum(row.tokens_per_s or 0.0 for row in running) or None,
         seconds_left=seconds_left,
         updated=max((row.updated for row in trial_rows if row.updated), default=state.started),

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raylm import terminal
+from raylm.artifacts.leaks import LEAK_MARK, LEAK_NOTE
 from raylm.results.run_folders import common_parent, name_within
 from raylm.results.status import NEED_A_NOTE, UNREADABLE
 from raylm.storage import Place
@@ -44,6 +45,8 @@ class StatusTable(list[Row]):
         if len(rows) < len(self):
             summary += f" Not shown: {plural(len(self) - len(rows), 'row')}."
         notes = [f"{names[row['path']].strip()}: {note}" for row in rows for note in _notes(row)]
+        if any(row["leak"] for row in rows):
+            notes.insert(0, f"{LEAK_MARK} {LEAK_NOTE}")
         footer = Text(printable("\n".join(["", summary, *notes])), no_wrap=False, overflow="fold")
         return Group(_fitted_table(cells, width), footer)
 
@@ -99,8 +102,8 @@ def _cells(row: Row, name: str) -> list[Any]:
         name,
         row["status"],
         progress,
-        _loss(row["loss"]),
-        _loss(row["val_loss"]),
+        _loss(row["loss"], row["leak"]),
+        _loss(row["val_loss"], row["leak"]),
         short(row["tokens_per_s"]) if row["tokens_per_s"] else "",
         "" if row["seconds_left"] is None else _roughly(row["seconds_left"]),
         "" if age is None else f"{_roughly(age)} ago",
@@ -117,10 +120,11 @@ def _fraction(done: int | None, total: int | None, unit: str = "") -> str:
     return f"{done:,}/{'?' if total is None else f'{total:,}'}{unit}"
 
 
-def _loss(value: float | None) -> str:
+def _loss(value: float | None, leak: str | None) -> str:
     if value is None:
         return ""
-    return f"{value:.3f}" if abs(value) < 100 else short(value)
+    text = f"{value:.3f}" if abs(value) < 100 else short(value)
+    return text + LEAK_MARK if leak else text
 
 
 def _roughly(seconds: float) -> str:

@@ -80,6 +80,8 @@ def check_model(
     """
     if not model.is_causal:
         return Causality()
+    if type(model).features is Family.features:
+        return Causality(untested="it has no method `features`")
     try:
         with restoring(model, model.device) as state, _plain_passes():
             if not is_trained:

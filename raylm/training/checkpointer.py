@@ -19,6 +19,7 @@ from torch import Tensor
 
 from raylm.artifacts.checkpoints import SHUFFLE_KEY, WEIGHTED_KEY, Checkpoint, Progress
 from raylm.artifacts.job import Job
+from raylm.artifacts.leaks import LEAK_KEY
 from raylm.artifacts.metrics_log import finite_only
 from raylm.errors import RaylmError, StorageError
 from raylm.ops import dispatch
@@ -64,6 +65,7 @@ class Checkpointer:
         is_large = train_step.model.parameter_count() >= BACKGROUND_MIN_PARAMETERS
         self.saves_in_background = is_large or not job.run.place.is_local
         self.last_saved_step = 0
+        self.leak: str | None = None  # It is noted in each model's provenance; see `raylm.artifacts.leaks`.
         self._step_of_average: int | None = None  # The step that this process last wrote as `average/`.
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._writers_group = self.process_group.side_group(seconds_in(job.config.cluster.timeout))
@@ -122,6 +124,8 @@ class Checkpointer:
             "fast_paths": dispatch.used_paths(),
             **self.job.provenance,
         }
+        if self.leak:
+            provenance[LEAK_KEY] = self.leak
         manifest = {
             "before_decay": before_decay,
             "identity": self.job.identity,

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from raylm.artifacts.job import Job
+from raylm.artifacts.leaks import LEAK_KEY, describe_leak
 from raylm.data.loader import BatchLoader
 from raylm.errors import Diverged, StorageError, UserError
 from raylm.ops import dispatch
@@ -21,6 +22,7 @@ from raylm.training import evaluation, hardware, schedule, wall_time
 from raylm.training.checkpointer import Checkpointer
 from raylm.training.distributed import ProcessGroup, keep_gloo_from_preempting
 from raylm.training.events import Hooks, Notice, Stepped
+from raylm.training.leak_watch import LeakWatch
 from raylm.training.logger import RunLogger
 from raylm.training.metrics import TrainingMetrics
 from raylm.training.parallelize import parallelize
@@ -97,6 +99,7 @@ class TrainingLoop:
         if profile_warning:
             logger.warn(profile_warning)
         self.profiler = StepProfiler(traced_steps, self.train_step, logger, self.checkpointer.fence)
+        self.leak_watch = LeakWatch(job, self.parallel, logger, self.checkpointer.fence)
         self.last_save_time = time.monotonic()
         self._last_task_scores: dict[bool, dict[str, Scores]] = {}  # Of the last step, by whether they are averaged.
 
@@ -205,6 +208,9 @@ class TrainingLoop:
 
         # A family may freeze parameters by step. Put a resumed model in the state that its last step left it in.
         self.model.begin_step(max(0, step - 1))
+        with wall_time.spent_on(self.progress, "evaluation"):
+            self.leak_watch.check_at_start(step)
+        self.checkpointer.leak = self.leak_watch.leak
         if step == 0 and self.config.train.eval_at_start:
             scores = self._evaluate("validation", self.config.train.eval_rows)
             task_metrics = as_metrics(self._score_tasks())
@@ -359,7 +365,9 @@ class TrainingLoop:
         self._check_run_folder()
         with wall_time.spent_on(self.progress, "saving"):
             self.checkpointer.publish_final(self.progress)
-        report = self.metrics.final_report()
+        with wall_time.spent_on(self.progress, "evaluation"):
+            self.leak_watch.check_at_end()
+        report = self.metrics.final_report() | {LEAK_KEY: self.leak_watch.leak}
         report["val"] = self._evaluate("validation") or None
         if self.train_step.average:
             report["average"] = {
@@ -380,6 +388,8 @@ class TrainingLoop:
         if self.process_group.is_rank_zero:
             records = self.job.run.metrics
             report["warnings"] = self.metrics.baseline_warnings(report["val"], records[-1] if records else {})
+            if self.leak_watch.leak:
+                report["warnings"].insert(0, describe_leak(self.leak_watch.leak))
             with self.checkpointer.fence.guarding():
                 self.job.run.report_file.write_json(report)
             for warning in report["warnings"]:

@@ -9,6 +9,7 @@ from rich.live import Live
 from rich.table import Table
 
 from raylm import terminal
+from raylm.artifacts.leaks import LEAK_KEY, describe_leak, noting_leak
 from raylm.artifacts.sweep_folder import (
     BEST_RECIPE,
     LOST_COLUMN,
@@ -52,7 +53,7 @@ def live_table(folder: SweepFolder) -> Iterator[None]:
 def announce_end(folder: SweepFolder, trial: Trial) -> None:
     line = f"{trial.name} ({_describe_values(trial)}) {trial.status}"
     if trial.score is not None:
-        line += f" at step {trial.steps:,}, {folder.metric} {trial.score:.4f}"
+        line += noting_leak(f" at step {trial.steps:,}, {folder.metric} {trial.score:.4f}", trial.leak)
         if trial.lost_fraction:
             line += " (its tokenizer lost text)"
     if trial.reason:
@@ -77,6 +78,9 @@ def show_summary(folder: SweepFolder) -> None:
     }
     facts(summary, terminal.result_console)
     _warn_of_lost_text(folder, best)
+    leaky = next((trial for trial in folder.ranked() if trial.leak), None)
+    if leaky:
+        warn(f"{leaky.name}: {describe_leak(str(leaky.leak))} Such trials rank last.")
 
 
 def _describe_best(folder: SweepFolder, best: Trial) -> str:
@@ -86,7 +90,7 @@ def _describe_best(folder: SweepFolder, best: Trial) -> str:
         line += f" (mean {folder.metric} {statistics.mean(scores):.4f} over {len(scores)} seeds)"
     if best.lost_fraction:
         line += " (its tokenizer lost text)"
-    return line
+    return noting_leak(line, best.leak)
 
 
 def _warn_of_lost_text(folder: SweepFolder, best: Trial) -> None:
@@ -106,6 +110,8 @@ def _trials_table(rows: list[dict[str, Any]]) -> Table:
                 row[column] = short(row[column])
         if row.get(LOST_COLUMN):
             row[LOST_COLUMN] = f"{100 * row[LOST_COLUMN]:.3g}%"
+        if row.get(LEAK_KEY):
+            row[LEAK_KEY] = "not valid"
     header = list(rows[0]) if rows else []
     return table(header, [list(row.values()) for row in rows])
 

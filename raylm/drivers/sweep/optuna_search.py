@@ -32,10 +32,11 @@ def suggest(space: Space, folder: SweepFolder, number: int) -> Point:
             continue
         params = {key: _to_param(space.search[key], value) for key, value in trials[0].values.items()}
         scores = final_scores(trials)
-        if scores and not (trials[0].is_lossy and has_lossless_trial):
+        is_unfair = (trials[0].is_lossy and has_lossless_trial) or any(trial.leak for trial in trials)
+        if scores and not is_unfair:
             state = TrialState.COMPLETE
             loss = folder.sign * statistics.mean(scores)
-        else:  # It failed, was stopped or lost text. Reporting it as pruned teaches the sampler to avoid it.
+        else:  # It failed, was stopped, lost text or leaked. Reporting it as pruned teaches the sampler to avoid it.
             state = TrialState.PRUNED
             loss = None
         study.add_trial(create_trial(state=state, value=loss, params=params, distributions=distributions))

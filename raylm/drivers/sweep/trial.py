@@ -12,6 +12,7 @@ from typing import Any
 
 from raylm.artifacts.attempt import describe_error
 from raylm.artifacts.job import Job
+from raylm.artifacts.leaks import LEAK_KEY
 from raylm.artifacts.run import Run
 from raylm.artifacts.sweep_folder import NO_METRIC
 from raylm.cluster import environment
@@ -33,7 +34,7 @@ from raylm.training.events import Event, Notice, Recorded, Started, Stepped, Wor
 #   "storage_error"    why the trial could not read or write; it stays unfinished, since that is no fault of its own
 #   "done"             marks the point's last result
 Result = dict[str, Any]
-TRIAL_FIELDS = ("status", "score", "steps", "parameters", "flops", "reason")  # Named as in `Trial`.
+TRIAL_FIELDS = ("status", "score", "steps", "parameters", "flops", "reason", "leak")  # Named as in `Trial`.
 
 ERROR_FILE = "error.txt"
 RESULT_TIMEOUT_SECONDS = 1.0  # Tune can stop a point only between results, so it must never wait long for one.
@@ -141,8 +142,9 @@ class PointRunner:
         if not is_evaluation or record.get(self.metric) is None:
             return
         step = record["step"]
-        self.progress.update(steps=step, score=record[self.metric])
-        if job is self.stoppable_job and 0 < step < self.total_steps:
+        self.progress.update(steps=step, score=record[self.metric], leak=job.run.leak)
+        # ASHA must not see the score of a model that leaks, or it would stop the honest trials.
+        if job is self.stoppable_job and not self.progress["leak"] and 0 < step < self.total_steps:
             self._wait_for_decision(fraction_done=step / self.total_steps)
 
     def _wait_for_decision(self, fraction_done: float) -> None:
@@ -172,6 +174,7 @@ class PointRunner:
             "steps": report["steps"],
             "parameters": report["parameters"],
             "flops": report["flops"],
+            "leak": report.get(LEAK_KEY),
         }
 
 

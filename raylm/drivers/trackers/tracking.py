@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from raylm.artifacts.job import Job
+from raylm.artifacts.leaks import LEAK_KEY
 from raylm.artifacts.metrics_log import read_records
 from raylm.drivers.trackers.tracker import Outcome, Tracker
 from raylm.errors import Stopped, UserError
@@ -134,6 +135,8 @@ class _Feed:
             # The storage may be what made a run fail, so only a completed run's report is read.
             report = self.job.run.report if item == "completed" else {}
             scores = (report.get("val") or {}) | as_metrics(report.get("tasks", {}))
+            if report.get(LEAK_KEY):
+                scores[LEAK_KEY] = 1
             tracker.close(item, _numbers({f"final/{name}": value for name, value in scores.items()}))
 
     def _handle(self, tracker: Tracker, event: Event) -> None:
