@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models
 
 import raylm
 from raylm.data import tokenizer as tokenizers
@@ -17,6 +18,7 @@ from raylm.models.generation import generate_many
 from raylm.models.sampling import sample_tokens
 from raylm.settings.sampling import Sampling
 from raylm.storage import Place
+from raylm.training import evaluation
 from tests.support import random_model, sentences
 from tests.test_likelihood import CAUSAL_MODELS, record_passes
 
@@ -57,6 +59,16 @@ def test_prompts_share_passes_and_leave_the_batch_when_they_stop():
     assert shapes == [(3, 2), (2, 1), (2, 1), (1, 1)]
 
 
+@pytest.mark.parametrize("prompt", ["", "ab"])
+def test_a_sample_during_training_reads_the_start_token(prompt):
+    tokenizer = tokenizers.of_bytes()
+    model = random_model("gpt", vocab_size=tokenizer.vocabulary.size, start_id=7)
+    inputs = []
+    model.embedding.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].tolist()))
+    assert evaluation.sample(model, tokenizer, prompt, "fp32").startswith(prompt)
+    assert inputs[0] == [[7, *prompt.encode()]]
+
+
 @pytest.mark.parametrize("tokenizer", [tokenizers.train_bpe(sentences(50), 320), tokenizers.of_bytes()])
 def test_every_part_of_a_text_is_found_at_the_token_that_completes_it(tokenizer):
     text = " chases 日本 a dog."
@@ -73,6 +85,16 @@ def test_every_part_of_a_text_is_found_at_the_token_that_completes_it(tokenizer)
             assert stops.text(prompt, ids[:count]) == stops.text(prompt, ids) == before
             whole_tokens = max(count for count in range(len(ids)) if before.startswith(tokenizer.decode(ids[:count])))
             assert stops.ids(prompt, ids) == ids[:whole_tokens]
+
+
+def test_a_long_run_of_byte_tokens_in_the_prompt_spoils_no_character():
+    """Llama 2's decoder gives up on a whole run of byte tokens if it is shown one that starts inside a character."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"</s>": 256}
+    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    backend.save("tokenizer.json")
+    stops = StopStrings(tokenizers.from_file(Place.of("tokenizer.json"), end_id=256), ["\n"])
+    assert stops.text(list("日本".encode()), list("語\n語".encode()), with_prompt=True) == "日本語"
 
 
 def test_a_stop_string_is_not_sought_in_the_prompt_nor_inside_a_number():

@@ -22,7 +22,7 @@ from raylm.models.likelihood_bound import random_draws
 from raylm.models.own import PlainModule
 from raylm.settings.families import parse_model_settings
 from raylm.vocabulary import Vocabulary
-from tests.support import random_model, sentences
+from tests.support import random_model, sentences, write_jsonl
 
 SPEEDRUN = {"style": "modern", "token_shift": True, "bigram_rows": 31, "value_embeddings": True, "dropout": 0}
 OWN_SETTINGS = parse_model_settings({"family": "mine.py:Mine"})
@@ -271,6 +271,29 @@ class TestTheDenoisersBound:
         others = [[*filled[:index], (filled[index] + 1) % 50, *filled[index + 1 :]] for index in range(3)]
         scores = loglikelihood(model, [([7, 8], continuation) for continuation in [filled, *others]])
         assert [is_greedy for _, is_greedy in scores] == [True, False, False, False]
+
+
+def test_a_denoisers_bits_per_byte_are_its_bound_over_the_bytes_of_the_text(workshop, cli):
+    with torch.enable_grad():
+        run = workshop.trained("denoiser")
+    model = raylm.load(run)
+    documents = [text[start : start + 4] for text in sentences(30) for start in range(8)]
+    corpus = write_jsonl("short.jsonl", documents)
+    result = raylm.evaluate(run, f"data.path={corpus}")
+
+    # Each document has five tokens with its end, which are few enough for `loglikelihood` to take all masks.
+    end = [model.tokenizer.vocabulary.end_id]
+    distinct = sorted(set(documents))
+    bounds = dict(
+        zip(distinct, model.loglikelihood([([], model.encode(text) + end) for text in distinct]), strict=True)
+    )
+    nats = -sum(bounds[text][0] for text in documents)
+    assert model.is_bound and result["is_bound"]
+    assert result["bits_per_byte"] == pytest.approx(nats / math.log(2) / (4 * len(documents)), rel=0.01)
+    assert result["loss"] == pytest.approx(np.mean([result[f"mask_{rate}/loss"] for rate in (0.15, 0.5, 0.85)]))
+
+    lines = cli("evaluate", run.path).out.splitlines()
+    assert [line.split()[0] for line in lines if "≤" in line] == ["bits_per_byte"]
 
 
 class TestPairsOfTexts:
