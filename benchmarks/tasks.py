@@ -1,7 +1,7 @@
-"""Task scores and their speed, against lm-eval's own backend for transformers (`HFLM`), on one thread.
+"""Task scores and their speed, against lm-eval's own backend for transformers (`HFLM`).
 
 - `agreement` scores distilgpt2 on each task file with both, and compares accuracies and log-likelihoods.
-- `speed` times both on the requests of ARC-Easy. Loading the model is not timed.
+- `speed` times both on the requests of ARC-Easy, on one thread. Loading the model is not timed.
 - `lambada` scores GPT-2 on all of LAMBADA, for which there is a published result.
 """
 
@@ -69,12 +69,11 @@ class Timed(NamedTuple):
 
 def run(bench: Bench) -> None:
     agreement(bench)
-    speed(bench)
     lambada(bench)
+    speed(bench)
 
 
 def agreement(bench: Bench) -> None:
-    torch.set_num_threads(1)
     theirs = HFLM(MODEL, device="cpu", dtype="float32", batch_size=AGREEMENT_BATCH_SIZE)
     ours = raylm.load(MODEL, device="cpu")
     for name, definition in DEFINITIONS.items():
@@ -139,7 +138,6 @@ def speed(bench: Bench) -> None:
 
 
 def lambada(bench: Bench) -> None:
-    torch.set_num_threads(1)
     scores = _evaluate(LAMBADA_MODEL, _task_file(bench, "lambada_openai"))
     print(f"GPT-2 on {scores['items']:,} items: accuracy {scores['acc']:.4f}, perplexity {scores['perplexity']:.2f}")
     print(f"published: {PUBLISHED_LAMBADA}")

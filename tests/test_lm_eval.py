@@ -133,6 +133,15 @@ def test_a_sharded_model_scores_and_generates(workshop, folder):
     assert sharded["lm_write"] == pytest.approx(workshop.train("gpt", changes).report["tasks"]["lm_write"])
 
 
+def test_a_task_that_judges_its_choices_itself_gets_no_chance_level(run, folder):
+    Path("judge.py").write_text("def judge(item, answers):\n    return {'acc': 0.25}\n")
+    definition = yaml.safe_load((folder / "lm_verbs.yaml").read_text()) | {"metric_list": [{"metric": "acc"}]}
+    Path("mine.yaml").write_text(yaml.safe_dump(definition) + "process_results: !function judge.judge\n")
+    scores = raylm.evaluate(run, "eval.tasks=mine.yaml")["tasks"]["lm_verbs"]
+    assert scores["acc"] == 0.25
+    assert not scores.keys() & {"chance", "bits_per_byte"}
+
+
 def test_an_unknown_name_gets_a_suggestion(cli, named):
     result = cli("evaluate", "./no-such-model", "eval.tasks=lm_verb")
     assert result.status == 2

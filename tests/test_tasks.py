@@ -14,6 +14,7 @@ from raylm.errors import Diverged, UserError
 from raylm.results import scoring
 from raylm.settings import space
 from raylm.settings.section import flatten
+from raylm.storage import Place
 from raylm.training.tasks import scorer
 from tests.support import FAMILIES, assert_same_weights, column, results
 from tests.task_support import choice_items, pair_items, word_items, write_items, write_tasks
@@ -140,7 +141,7 @@ def test_the_averaged_weights_are_evaluated_beside_the_others(workshop, cli, tas
     assert "step 4  averaged weights: verbs  acc " in result.err
     assert "Averaged, task verbs" in result.out
 
-    run = raylm.Run(raylm.storage.Place.of("out"))
+    run = raylm.Run(Place.of("out"))
     assert_same_weights(run.final, workshop.trained().final)
     assert len(column(run, "tasks/verbs/acc")) == 1 + len(column(run, "average/tasks/verbs/acc")) == 4
     averaged = run.report["average"]
@@ -216,3 +217,11 @@ def test_a_sweep_checks_a_tasks_metric_and_knows_its_direction(workshop, tasks):
         load("average/val/loss")
     with pytest.raises(UserError, match=r"needs its task in eval\.tasks"):
         load("tasks/verbs/acc", changes={})
+
+
+@pytest.mark.slow
+def test_task_files_in_an_object_store(workshop, s3):
+    local = write_items("verbs.jsonl", choice_items())
+    Place.of(s3("tasks/verbs.jsonl")).write(Path(local).read_bytes())
+    scores = raylm.evaluate(workshop.trained(), f"eval.tasks={s3('tasks/verbs.jsonl')}")
+    assert scores == raylm.evaluate(workshop.trained(), f"eval.tasks={local}")

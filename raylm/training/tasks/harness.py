@@ -96,6 +96,7 @@ def _defines_group(path: str) -> bool:
     return bool(re.search(rb"^group\s*:", Path(path).read_bytes(), re.MULTILINE))
 
 
+@_isolated()
 def score_names(specs: tuple[str, ...]) -> dict[str, list[str]]:
     """For each task and group, the names of the scores that it will have."""
     loaded = load(specs)
@@ -103,7 +104,8 @@ def score_names(specs: tuple[str, ...]) -> dict[str, list[str]]:
     for name, task in loaded["tasks"].items():
         filters = [pipeline["name"] for pipeline in task.config.filter_list or [{"name": "none"}]]
         own = [_score_name(metric, filter_name) for metric in task.higher_is_better() for filter_name in filters]
-        names[name] = list(dict.fromkeys([*own, "bits_per_byte"]))
+        added = [] if _hides_its_answers(task) else ["bits_per_byte"]
+        names[name] = list(dict.fromkeys(own + added))
     for name, group in loaded["groups"].items():
         of_tasks = dict.fromkeys(score for task in group.get_all_tasks() for score in names[task.task_name])
         aggregated = tuple(entry.metric for entry in group.aggregate_metric_list or [])
@@ -116,12 +118,13 @@ def _score_name(metric: str, filter_name: str) -> str:
     return metric if filter_name == "none" else f"{metric}_{filter_name}"
 
 
+@_isolated()
 def score_tasks(specs: tuple[str, ...], limit: int | None, scorer: Scorer) -> dict[str, Scores]:
     """The scores of each task and group."""
     loaded = load(specs)
-    with _isolated(), _without_progress_bars():
-        for task in loaded["tasks"].values():
-            task.set_fewshot_seed(FEWSHOT_SEED)
+    for task in loaded["tasks"].values():
+        task.set_fewshot_seed(FEWSHOT_SEED)
+    with _without_progress_bars():
         output: Any = evaluate(ScorerLM(lambda: scorer), loaded, limit=limit, bootstrap_iters=BOOTSTRAP_ITERATIONS)
 
     members = {name: [task] for name, task in loaded["tasks"].items()}
@@ -160,12 +163,20 @@ def _added(samples: list[tuple[Any, Sample]], scorer: Scorer) -> Scores:
         answers = scorer.loglikelihood_rolling(texts)
         return bits_per_byte([("", text) for text in texts], answers) | caveats([[answer] for answer in answers])
 
+    if any(_hides_its_answers(task) for task, _ in samples):
+        return {}
+
     scores: Scores = {"chance": statistics.fmean(_chance(task, sample) for task, sample in samples)}
     pairs = [pair for task, sample in samples if (pair := _right_answer(task, sample))]
     if len(pairs) == len(samples):  # A figure for only some of the items would mislead.
         answers = scorer.loglikelihood(pairs)
         scores |= bits_per_byte(pairs, answers) | caveats([[answer] for answer in answers])
     return scores
+
+
+def _hides_its_answers(task: Any) -> bool:
+    """A task that judges choices with its own function may give a placeholder as its target, as TruthfulQA does."""
+    return task.OUTPUT_TYPE == "multiple_choice" and task.config.process_results is not None
 
 
 def _chance(task: Any, sample: Sample) -> float:
