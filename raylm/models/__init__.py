@@ -2,4 +2,7 @@
 
 `family.py` defines `Family`, the interface that the training loop uses. `gpt`, `moe`, `denoiser`, `rwkv7` and `srcn`
 implement it, and `own` loads a user's implementation. Nothing here knows about Ray or about how runs are stored.
+
+`likelihood` and `generation` score and continue token ids with any causal family, in the batches that `batching` forms.
+`likelihood_bound` scores them with a denoiser.
 """

@@ -231,7 +231,9 @@ class Model:
         return results if is_list else results[0]
 
     def _stop_strings(self, stop: Stop, has_suffix: bool) -> StopStrings:
-        strings = [] if stop is None else list(stop) if isinstance(stop, list | tuple | set) else [stop]
+        strings: list[Any] = []  # `StopStrings` checks that they are texts.
+        if stop is not None:
+            strings = list(stop) if isinstance(stop, list | tuple | set) else [stop]
         if strings and has_suffix:
             raise UserError("A gap has a fixed length, so stop has no effect with suffix. Leave one of them out.")
         if not self.tokenizer.vocabulary.is_text:
