@@ -45,14 +45,19 @@ def prepare(recipe: Recipe = DEFAULT, *overrides: Override) -> Dataset:
     """
     config = recipes.load(recipe, *overrides)
     from raylm.cluster.session import Cluster
+    from raylm.data.build.early_check import check_examples
     from raylm.drivers.jobs import JobBuilder
 
+    if config.train.init_from:  # Finding that model may download it.
+        check_examples(config.data)
     with Cluster(config.cluster) as cluster:
         return JobBuilder.of(config).prepare(cluster.map)
 
 
 def batch(recipe: Recipe | Run = DEFAULT, *overrides: Override, step: int) -> list[TrainedSequence]:
     """Return the sequences that a step of a run trains on, each with its `source`, `epoch`, `ids` and `text`.
+
+    An example with a prompt also has `scored`, which says for each id whether it is a target.
 
     Args:
         recipe: As in `pretrain`, or a run or its folder.

@@ -163,7 +163,7 @@ def test_a_field_enters_lists():
     assert read("b.jsonl", '{"a": [{"ids": [1, 2]}, {"ids": [[3], [4]]}]}', field="a.ids", **IDS) == ["1 2", "3", "4"]
     assert "the fields are 'role'" in error_message("c.jsonl", '{"m": [{"role": "a"}]}', field="m.content")
     assert "no field 'm.content'" in error_message("d.jsonl", '{"m": ["a"]}', field="m.content")
-    assert "a dot in data.field" in error_message("e.jsonl", json.dumps(chat), field="messages")
+    assert "a dot in data.field" in error_message("e.jsonl", '{"turns": [{"content": "Hi"}]}', field="turns")
 
 
 def test_zstd_with_a_long_window():

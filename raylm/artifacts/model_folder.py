@@ -3,7 +3,7 @@
 config.json        the model's settings, vocabulary and sequence length
 model.safetensors  the weights
 tokenizer.json     the tokenizer
-provenance.json    how the model was made
+provenance.json    how the model was made, with the template of any chats that it was trained on
 family.py          the source code, if the family is a user's own
 mixer.py, mlp.py   the source code of `model.mixer` and `model.mlp`, if they are set
 published.json     the original files of the published model that the weights descend from, if any
@@ -22,6 +22,7 @@ from pydantic import TypeAdapter
 from raylm.artifacts.leaks import LEAK_KEY
 from raylm.artifacts.published import Published
 from raylm.data import tokenizer
+from raylm.data.chat_template import ChatTemplate
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError, check_version
 from raylm.models.blueprint import Blueprint
@@ -47,6 +48,7 @@ class ModelFolder:
     place: Place
     blueprint: Blueprint
     provenance: dict[str, Any]
+    trained_template: ChatTemplate | None = None  # That of the latest chats that raylm trained these weights on.
 
     @classmethod
     def at(cls, place: Place) -> ModelFolder | None:
@@ -87,7 +89,7 @@ class ModelFolder:
             earlier_seq_len=longest if longest > seq_len else None,
         )
         sources = {key: (place / name).read().decode() for key, name in source_files.items()}
-        return cls(place, blueprint.with_sources(sources), provenance)
+        return cls(place, blueprint.with_sources(sources), provenance, _trained_template(provenance))
 
     @property
     def longest_seq_len(self) -> int:
@@ -105,8 +107,17 @@ class ModelFolder:
         files = self.blueprint.published_files
         return None if files is None else Published(files)
 
+    @property
+    def chat_template(self) -> ChatTemplate | None:
+        """The template in which the model expects a chat, or None if it knows no chats."""
+        published = self.published
+        return self.trained_template or (published.chat_template if published else None)
+
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.read(self.place, self.blueprint.vocabulary)
+        stored = Tokenizer.read(self.place, self.blueprint.vocabulary)
+        stored.chat_template = self.chat_template
+        stored.start_id = self.blueprint.settings.document_start_id()
+        return stored
 
 
 def phases(provenance: dict[str, Any] | None) -> list[dict[str, Any]]:
@@ -116,6 +127,21 @@ def phases(provenance: dict[str, Any] | None) -> list[dict[str, Any]]:
         found.append(provenance)
         provenance = provenance.get("earlier_phase")
     return found[::-1]
+
+
+def had_prompts(phase: dict[str, Any]) -> bool:
+    """Whether a run trained on prompts with responses, or on chats."""
+    match phase:
+        case {"data": {"splits": {"train": {"scored_tokens": _}}}}:
+            return True
+    return False
+
+
+def _trained_template(provenance: dict[str, Any]) -> ChatTemplate | None:
+    for phase in reversed(phases(provenance)):
+        if phase.get("chat_template"):
+            return TypeAdapter(ChatTemplate).validate_python(phase["chat_template"])
+    return None
 
 
 def _seq_len_of(phase: dict[str, Any]) -> int:

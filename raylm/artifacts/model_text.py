@@ -1,12 +1,15 @@
-"""Turns a user's text into the token ids that a model reads: a prompt, or a context with a continuation to score.
+"""Turns a user's text into the token ids that a model reads: a prompt, a chat, or a context with a continuation.
 
 Pairs are encoded as in EleutherAI's lm-evaluation-harness (`TemplateLM._encode_pair`), so that scores compare with
 published ones.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from raylm.artifacts.published import SPECIAL_TOKENS, TOKENIZER_CONFIG, Published
+from raylm.data.example_encoding import chat_prompt_ids
+from raylm.data.messages import SYSTEM_ROLES, ChatError, parse_messages
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError
 from raylm.models.blueprint import Blueprint
@@ -62,6 +65,20 @@ class ModelText:
         if continuation_ids[:1] == first:  # The text spells the token that would be put before it.
             return first, continuation_ids[1:]
         return list(self._empty_context), continuation_ids
+
+    def encode_chat(self, chat: Any, system: str | None = None) -> list[int]:
+        """Encode a list of messages, or the user's one text, so that the assistant's turn follows."""
+        try:
+            messages = parse_messages([{"role": "user", "content": chat}] if isinstance(chat, str) else chat)
+            if messages[-1].role == "assistant":
+                raise ChatError("its last message is the assistant's already")
+            if system is not None:
+                if messages[0].role in SYSTEM_ROLES:
+                    raise ChatError("it has a system message, and was given another")
+                messages = parse_messages([{"role": "system", "content": system}]) + messages
+            return chat_prompt_ids(messages, self.tokenizer)
+        except ChatError as error:
+            raise UserError(f"The chat cannot be answered: {error}.") from None
 
     def has_unknown(self, token_ids: Sequence[int]) -> bool:
         """Whether these ids hold the unknown token, so that they stand for only a part of their text."""

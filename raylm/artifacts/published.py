@@ -1,7 +1,7 @@
 """The files of a published model other than its weights: its config, tokenizer, chat templates, card and licence.
 
-raylm changes a tokenizer so that it adds nothing to a document, and has no setting for a chat template. So a model
-folder keeps the original files in `published.json`, through any further training, and an export writes them back.
+raylm changes a tokenizer so that it adds nothing to a document, and has no use for most of the rest. So a model folder
+keeps the original files in `published.json`, through any further training, and an export writes them back.
 """
 
 import json
@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import tokenizers
 
+from raylm.data.chat_template import ChatTemplate
 from raylm.errors import UserError
 from raylm.storage import Place
 
@@ -60,6 +61,13 @@ class Published:
     @property
     def has_chat_template(self) -> bool:
         return CHAT_TEMPLATE in self.files or bool(self.mapping(TOKENIZER_CONFIG).get("chat_template"))
+
+    @property
+    def chat_template(self) -> ChatTemplate | None:
+        if not self.has_chat_template:
+            return None
+        config = self.mapping(SPECIAL_TOKENS) | self.mapping(TOKENIZER_CONFIG)
+        return ChatTemplate.of_tokenizer(config, self.files.get(CHAT_TEMPLATE))
 
     @property
     def stop_ids(self) -> list[int]:

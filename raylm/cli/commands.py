@@ -3,7 +3,7 @@
 import json
 import sys
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -16,6 +16,9 @@ from raylm.settings import gpus, recipe
 from raylm.settings.section import flatten
 from raylm.storage import Place, storage_root
 from raylm.terminal import cell, facts, plural, printable, result_console, say, show, table
+
+if TYPE_CHECKING:
+    from raylm.results.model import Model
 
 app = typer.Typer(
     help="Pretrain language models on Ray. Run `raylm pretrain` for a first model, or `raylm recipes` to see more.",
@@ -128,6 +131,7 @@ def prepare(
 
 
 def _print_step(words: list[str], step: int, as_json: bool) -> None:
+    from raylm.data.loader import marked_text
     from raylm.drivers.batches import prepare_step
 
     dataset, sequences = prepare_step(words[0], words[1:], step)
@@ -139,12 +143,18 @@ def _print_step(words: list[str], step: int, as_json: bool) -> None:
             "sources": [sequence.source for sequence in sequences],
             "epochs": [sequence.epoch for sequence in sequences],
         }
+        if dataset.example_kinds:
+            details["scored"] = [sequence.scored for sequence in sequences]
         _print_json(dataset.summary() | details)
         return
-    facts({"Data": dataset.path, "Step": f"{step:,}, with {plural(len(sequences), 'sequence')}"}, result_console)
+    lines = {"Data": dataset.path, "Step": f"{step:,}, with {plural(len(sequences), 'sequence')}"}
+    if dataset.example_kinds:
+        lines["Scored"] = "in an example, only what stands between ⟦ and ⟧"
+    facts(lines, result_console)
     for number, sequence in enumerate(sequences):
         source = f" of {sequence.source}" if sequence.source else ""
-        _print_text(f"\n── sequence {number}, from epoch {sequence.epoch}{source} ──\n{sequence.text}")
+        text = marked_text(sequence.ids, sequence.scored, dataset.tokenizer)
+        _print_text(f"\n── sequence {number}, from epoch {sequence.epoch}{source} ──\n{text}")
 
 
 @app.command()
@@ -315,6 +325,11 @@ def generate(
         str | None,
         Option("--prompts", metavar="FILE", help="A prompt on each line, or JSON Lines with the field `prompt`."),
     ] = None,
+    chat: Annotated[
+        bool,
+        Option("--chat", help="Answer the prompt as a user's message. Without one, each line of the input is a turn."),
+    ] = False,
+    system: Annotated[str | None, Option(help="With --chat: a system message to put first.")] = None,
     max_tokens: Annotated[int | None, Option(help="The maximum number of tokens to generate.")] = None,
     temperature: Annotated[float | None, Option(help="The softmax temperature. 0 is greedy decoding.")] = None,
     top_k: Annotated[int | None, Option(help="Sample from the K most likely tokens. 0 samples from all.")] = None,
@@ -338,7 +353,7 @@ def generate(
     device: Annotated[str, Option(help="The device to run on: cpu, cuda or auto.")] = "auto",
     as_json: AsJSON = False,
 ) -> None:
-    """Continue one prompt or several with a trained model.
+    """Continue one prompt or several with a trained model, or chat with it.
 
     An option that is left out takes the default of the model's family.
     """
@@ -358,14 +373,46 @@ def generate(
     }
     if prompt and prompts_file is not None:
         raise UserError("--prompt and --prompts cannot be combined. Add the prompt to the file.")
+    if system is not None and not chat:
+        raise UserError("--system is a message of a chat. Add --chat.")
+    if chat and suffix is not None:
+        raise UserError("--suffix is for a gap in a text, and has no effect with --chat. Leave one of them out.")
+    if chat and not prompt and prompts_file is None:
+        _converse(api.load(model, device), as_json, system=system, stop=stop, **options)
+        return
     from raylm.data.read.prompt_file import read_prompts  # It imports pyarrow.
 
     prompts = [prompt] if prompts_file is None else read_prompts(Place.of(prompts_file))
-    texts = api.load(model, device).generate(prompts, suffix=suffix, stop=stop, echo=not as_json, **options)
+    loaded = api.load(model, device)
+    if chat:
+        texts = loaded.chat(prompts, system=system, stop=stop, **options)
+    else:
+        texts = loaded.generate(prompts, suffix=suffix, stop=stop, echo=not as_json, **options)
     if as_json:
         _print_json([{"prompt": given, "generated": text} for given, text in zip(prompts, texts, strict=True)])
     else:
         _print_text("\n---\n".join(texts))
+
+
+def _converse(model: "Model", as_json: bool, **options: Any) -> None:
+    """Answer each line of the standard input as the user's next turn, until the input ends."""
+    if sys.stdin.isatty():
+        say("Type a message and press Enter. Ctrl-D ends the chat.")
+    messages = []
+    turns = []
+    for line in sys.stdin:
+        text = line.removeprefix("\ufeff").rstrip("\r\n")
+        if not text.strip():
+            continue
+        messages.append({"role": "user", "content": text})
+        answer = model.chat(messages, **options)
+        messages.append({"role": "assistant", "content": answer})
+        turns.append({"prompt": text, "generated": answer})
+        if not as_json:
+            _print_text(answer)
+            sys.stdout.flush()  # A program at the other end of a pipe may wait for it.
+    if as_json:
+        _print_json(turns)
 
 
 @app.command()

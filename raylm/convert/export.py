@@ -17,10 +17,13 @@ from typing import Any
 import torch
 
 from raylm.artifacts.model_folder import CONFIG, PROVENANCE, WEIGHTS, ModelFolder
-from raylm.artifacts.published import CARD, Published
+from raylm.artifacts.published import CARD, CHAT_TEMPLATE
 from raylm.convert import destination, rwkv_layout, transformers_files, transformers_layout
 from raylm.convert.local_paths import without_local_paths
 from raylm.convert.model_card import model_card
+from raylm.data.chat_template import ChatTemplate
+from raylm.data.example_encoding import chat_prompt_ids
+from raylm.data.messages import parse_messages
 from raylm.data.tokenizer import FILE as TOKENIZER_FILE
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import RaylmError, UserError
@@ -35,6 +38,11 @@ TYPICAL_MAX_LOGIT = 10.0  # Above this, the tolerance grows with the logits, as 
 
 # Tokenizers tend to disagree on repeated spaces, digits, non-Latin scripts, and text that spells a special token.
 _TOKENIZER_PROBE = "Once upon a time,  it's 2024!\n\tİstanbul 宋词 🙂 <|endoftext|> "
+_CHAT_PROBE = [
+    {"role": "user", "content": "Who is there?"},
+    {"role": "assistant", "content": "It is me."},
+    {"role": "user", "content": "And who are you?"},
+]
 
 _FLOAT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -81,11 +89,12 @@ def export(folder: ModelFolder, target: Place) -> float:
         else:
             _write_for_transformers(draft, model, tokenizer, folder, padded_vocab_size=our_logits.shape[-1])
             their_logits = _logits_in_transformers(draft, token_ids)
-            _check_tokenizer_in_transformers(draft, tokenizer, model.settings.document_start_id(), published)
+            _check_tokenizer_in_transformers(draft, tokenizer, folder)
         difference = _check_logits(our_logits, their_logits, library)
 
         (draft / PROVENANCE).write_bytes(to_json(provenance))
-        (draft / CARD).write_text(model_card(model, provenance, published, library), encoding="utf-8")
+        card = model_card(model, provenance, published, library, has_chat_template=folder.chat_template is not None)
+        (draft / CARD).write_text(card, encoding="utf-8")
     return difference
 
 
@@ -116,6 +125,9 @@ def _write_for_transformers(
         files = transformers_files.of_published(folder.published, is_float32=original_dtype is None)
     else:
         files = transformers_files.of_trained(config, model, tokenizer, padded_vocab_size)
+    new_template = _new_template(folder)
+    if new_template:
+        files = transformers_files.with_chat_template(files, new_template, tokenizer)
 
     for name, content in files.items():
         (draft / name).parent.mkdir(exist_ok=True)
@@ -123,15 +135,27 @@ def _write_for_transformers(
     write_tensors(weights, draft / WEIGHTS)
 
 
-def _check_tokenizer_in_transformers(
-    folder: Path, tokenizer: Tokenizer, start_id: int | None, published: Published | None
-) -> None:
-    their_tokenizer = _load_in_transformers("AutoTokenizer", folder)
-    if published:
+def _new_template(folder: ModelFolder) -> ChatTemplate | None:
+    """The template that the model was trained with, unless a published model's own files hold it already."""
+    published = folder.published
+    return None if published and published.chat_template == folder.trained_template else folder.trained_template
+
+
+def _check_tokenizer_in_transformers(draft: Path, tokenizer: Tokenizer, folder: ModelFolder) -> None:
+    their_tokenizer = _load_in_transformers("AutoTokenizer", draft)
+    new_template = _new_template(folder)
+    if new_template:
+        our_ids = chat_prompt_ids(parse_messages(_CHAT_PROBE), tokenizer)
+        if their_tokenizer.apply_chat_template(_CHAT_PROBE, add_generation_prompt=True).input_ids != our_ids:
+            raise RaylmError(
+                "The exported chat template gives other token ids in transformers, so nothing was written."
+            )
+    if folder.published:
         return  # These are the original files, so it is enough that they load.
+    options = {"split_special_tokens": True} if new_template else {}
     probe = _TOKENIZER_PROBE if tokenizer.vocabulary.is_text else "0 0"
-    start = [] if start_id is None else [start_id]
-    if their_tokenizer(probe, verbose=False).input_ids != start + tokenizer.backend.encode(probe).ids:
+    start = [] if tokenizer.start_id is None else [tokenizer.start_id]
+    if their_tokenizer(probe, verbose=False, **options).input_ids != start + tokenizer.backend.encode(probe).ids:
         raise RaylmError("The exported tokenizer gives other token ids in transformers, so nothing was written.")
 
 
@@ -155,6 +179,8 @@ def _write_for_rwkv(folder: Path, model: Any, tokenizer: Tokenizer) -> None:
     torch.save(rwkv_layout.from_rwkv7(model), folder / RWKV_WEIGHTS)
     if tokenizer.vocabulary.is_text:
         (folder / TOKENIZER_FILE).write_bytes(tokenizer.definition.encode())
+    if tokenizer.chat_template:
+        (folder / CHAT_TEMPLATE).write_bytes(tokenizer.chat_template.source.encode())
 
 
 def _logits_in_rwkv(folder: Path, token_ids: torch.Tensor) -> torch.Tensor:

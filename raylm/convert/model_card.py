@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from raylm.artifacts.leaks import LEAK_KEY
-from raylm.artifacts.model_folder import PROVENANCE, phases
+from raylm.artifacts.model_folder import PROVENANCE, had_prompts, phases
 from raylm.artifacts.published import CARD, Published
 from raylm.models.family import Family
 
@@ -65,7 +65,13 @@ logits, state = RWKV("model", "cpu fp32").forward([0, 1], None)"""
 _USAGE_BY_LIBRARY = {"transformers": _TRANSFORMERS_USAGE, "rwkv": _RWKV_USAGE}
 
 
-def model_card(model: Family, provenance: dict[str, Any], published: Published | None, library: str) -> str:
+def model_card(
+    model: Family,
+    provenance: dict[str, Any],
+    published: Published | None,
+    library: str,
+    has_chat_template: bool = False,
+) -> str:
     all_phases = phases(provenance)
     history = [f"{number}. {_describe_phase(phase)}" for number, phase in enumerate(all_phases, start=1)]
     metadata = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["raylm"]}
@@ -81,7 +87,7 @@ def model_card(model: Family, provenance: dict[str, Any], published: Published |
         end_id=model.vocabulary.end_id,
         provenance_file=PROVENANCE,
         history="\n".join(history),
-        usage=_CHAT_USAGE if published and published.has_chat_template else usage,
+        usage=_CHAT_USAGE if has_chat_template and library == "transformers" else usage,
     )
 
 
@@ -96,7 +102,12 @@ def _inherited_metadata(first_phase: dict[str, Any], published: Published) -> di
 
 
 def _describe_model(all_phases: list[dict[str, Any]], published: Published | None) -> str:
+    saw_chats = any(phase.get("chat_template") for phase in all_phases)
     if not any("published_as" in phase for phase in all_phases):
+        if saw_chats:
+            return "It was trained on chats, and has their template. It can repeat what its corpus holds."
+        if any(map(had_prompts, all_phases)):
+            return "It was trained to write responses to prompts, and can repeat what its corpus holds."
         return (
             "It was only pretrained: it continues its input, follows no instructions, and can repeat what its corpus "
             "holds."
@@ -107,7 +118,9 @@ def _describe_model(all_phases: list[dict[str, Any]], published: Published | Non
     else:
         sentences = ["It is a published model that was trained further, which may have changed how it behaves."]
     sentences.append("The original's licence and limits apply.")
-    if published and published.has_chat_template:
+    if saw_chats:
+        sentences.append("It has the template of the chats that it was trained on.")
+    elif published and published.has_chat_template:
         sentences.append("It has the original's chat template.")
     if published and CARD in published.files:
         sentences.append(f"The original's card is [{ORIGINAL_CARD}]({ORIGINAL_CARD}).")

@@ -5,8 +5,19 @@ from typing import Any
 from tokenizers import Tokenizer as Backend
 from tokenizers.processors import TemplateProcessing
 
-from raylm.artifacts.published import CARD, CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, Published, is_kept
+from raylm.artifacts.published import (
+    CARD,
+    CHAT_TEMPLATE,
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    Published,
+    is_kept,
+)
 from raylm.convert.model_card import ORIGINAL_CARD
+from raylm.data.chat_template import ChatTemplate
+from raylm.data.example_encoding import end_of_turn_id
 from raylm.data.tokenizer import Tokenizer
 from raylm.models.family import Family
 from raylm.storage import to_json
@@ -54,6 +65,20 @@ def of_trained(config: dict[str, Any], model: Family, tokenizer: Tokenizer, padd
         TOKENIZER_CONFIG: to_json(tokenizer_config),
         TOKENIZER: definition.encode(),
     }
+
+
+def with_chat_template(files: dict[str, bytes], template: ChatTemplate, tokenizer: Tokenizer) -> dict[str, bytes]:
+    """The files, changed so that transformers lays a chat out as training did, and stops at the end of a turn."""
+    stored = Published({name: content.decode() for name, content in files.items()})
+    tokenizer_config = stored.mapping(TOKENIZER_CONFIG) | template.tokens
+    tokenizer_config.pop("chat_template", None)
+    tokenizer_config["split_special_tokens"] = False  # The template's markers would otherwise be encoded as text.
+    changed = {CHAT_TEMPLATE: template.source.encode(), TOKENIZER_CONFIG: to_json(tokenizer_config)}
+
+    stop_ids = list(dict.fromkeys([*stored.stop_ids, tokenizer.vocabulary.end_id, end_of_turn_id(tokenizer)]))
+    if stop_ids != stored.stop_ids:
+        changed[GENERATION_CONFIG] = to_json(stored.mapping(GENERATION_CONFIG) | {"eos_token_id": stop_ids})
+    return files | changed
 
 
 def _adding_start_token(definition: str, start_id: int) -> str:

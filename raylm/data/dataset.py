@@ -15,6 +15,7 @@ from functools import cached_property
 from typing import Any
 
 from raylm.data import node_cache, shards, tokenizer
+from raylm.data.chat_template import ChatTemplate
 from raylm.data.shards import Shard, ShardData
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError, check_version
@@ -25,6 +26,7 @@ from raylm.vocabulary import Vocabulary
 MANIFEST = "manifest.json"
 FORMAT = "raylm data set"
 VERSION = 1
+EXAMPLES_VERSION = 2  # That of a data set with prompts. A raylm that knows only version 1 would score them.
 READING = 2  # The version of the rules by which files become documents. Those of release 0.1.0 count as 1.
 
 SPLITS = ("train", "validation", "test")
@@ -41,7 +43,7 @@ class Dataset:
     """Shards, their tokenizer and a manifest, as `raylm.prepare` returns them."""
 
     def __init__(self, place: Place, manifest: dict[str, Any]) -> None:
-        check_version("data set", place, manifest["version"], VERSION)
+        check_version("data set", place, manifest["version"], EXAMPLES_VERSION)
         self.place = place
         self.manifest = manifest
         self.shards = [Shard(**entry) for entry in manifest["shards"]]
@@ -65,11 +67,11 @@ class Dataset:
         """
         manifest = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": VERSION if all(shard.scored_tokens is None for shard in packed) else EXAMPLES_VERSION,
             "vocabulary": asdict(used.vocabulary),
             "tokenizer": {"hash": used.hash, "revision": used.revision},
             **record,
-            "shards": [asdict(shard) for shard in sorted(packed, key=lambda shard: shard.path)],
+            "shards": [shard.entry() for shard in sorted(packed, key=lambda shard: shard.path)],
         }
         (place / MANIFEST).write_json(manifest)
         if place.is_local:
@@ -117,7 +119,19 @@ class Dataset:
         stored = Tokenizer.read(self.place, self.vocabulary)
         if stored.hash != self._tokenizer_hash:
             raise self.damaged(tokenizer.FILE)
+        stored.chat_template = self.chat_template
         return stored
+
+    @property
+    def example_kinds(self) -> dict[str, str]:
+        """For each source that holds examples and not documents, whether they are "pairs" or "chats"."""
+        return self.manifest.get("examples", {})
+
+    @property
+    def chat_template(self) -> ChatTemplate | None:
+        """The template that laid out its chats, if it has any."""
+        stored = self.manifest.get("chat_template")
+        return ChatTemplate(**stored) if stored else None
 
     @property
     def sources(self) -> list[str]:
@@ -137,13 +151,19 @@ class Dataset:
         return [shard for shard in in_split if shard.source == source]
 
     def totals(self, split: str, source: str | None = None) -> dict[str, int]:
-        """The numbers of documents, tokens and bytes of text in a split, from one source or from all."""
+        """The numbers of documents, tokens and bytes of text in a split, from one source or from all.
+
+        An example counts as a document. A data set with examples also has the number of `scored_tokens`.
+        """
         selected = self.shards_of(split, source)
-        return {
+        totals = {
             "documents": sum(shard.documents for shard in selected),
             "tokens": sum(shard.tokens for shard in selected),
             "bytes": sum(shard.bytes for shard in selected),
         }
+        if self.example_kinds:
+            totals["scored_tokens"] = sum(shard.scored_tokens or shard.tokens for shard in selected)
+        return totals
 
     def lost_fraction(self, split: str) -> float:
         """The fraction of a split's text that the tokenizer dropped or altered. Above 0, bits per byte read too low."""

@@ -3,20 +3,26 @@
 The loader keeps no position. A batch is a function of the settings and the step, so a checkpoint stores nothing of it.
 """
 
+import itertools
 import math
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raylm.data.chunk_counts import chunk_counts
 from raylm.data.dataset import HELD_OUT_SPLITS, Dataset
+from raylm.data.example_rows import ExampleCounts, ExampleRows, Fitting
 from raylm.data.order import SequenceOrder
 from raylm.data.sequences import Chunking, DocumentChunks, Sequences, Windows, window_count
 from raylm.data.shard_reader import ShardReader
 from raylm.data.started_documents import StartedDocuments
+from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError
+from raylm.models.rows import is_prompted, target_mask
 from raylm.settings.config import Config
+from raylm.terminal import plural, warn
 
 MAX_UNIGRAM_TOKENS = 1 << 26  # Unigram counts are taken from about this many tokens at most.
 MAX_UNIGRAM_SHARDS = 16  # In a split with more tokens, they are taken from this many shards of each source.
@@ -31,7 +37,7 @@ def check_size(dataset: Dataset, config: Config) -> None:
     seq_len = config.data.seq_len
     for source in dataset.sources:
         tokens = dataset.totals("train", source)["tokens"]
-        if window_count(tokens, length=seq_len, stride=seq_len) == 0:
+        if source not in dataset.example_kinds and window_count(tokens, length=seq_len, stride=seq_len) == 0:
             corpus = f"The corpus {source}" if source else "The corpus"
             raise UserError(
                 f"{corpus} is too small: its training split has {tokens:,} tokens, and one sequence of "
@@ -41,6 +47,52 @@ def check_size(dataset: Dataset, config: Config) -> None:
 
 def chunking_for(dataset: Dataset, config: Config) -> Chunking | None:
     return Chunking.of(config.model.layout(dataset.vocabulary.is_text), config.data.seq_len)
+
+
+def check_scoring_prompts(dataset: Dataset, config: Config) -> None:
+    """Refuse a model that cannot score the examples of this data set."""
+    if config.model.layout(dataset.vocabulary.is_text) == "pieces":
+        raise UserError(
+            f"model.family={config.model.family} scores every token of a piece of text, so it cannot take prompts or "
+            "chats. Choose a family that predicts the next token, such as gpt, or a corpus of plain documents."
+        )
+    if getattr(config.model, "mask_documents", None) and "chats" in dataset.example_kinds.values():
+        raise UserError(
+            "model.mask_documents would hide each turn of a chat from the next, since a turn may end in the end token. "
+            "Train with model.mask_documents=false. Each chat is a sequence of its own anyway."
+        )
+
+
+def fitting_for(dataset: Dataset, config: Config, source: str) -> Fitting:
+    is_chat = dataset.example_kinds[source] == "chats"
+    return Fitting(config.data.seq_len, start_id=None if is_chat else config.model.document_start_id())
+
+
+def with_length_counts(dataset: Dataset, config: Config, mapper: Callable[[Any, Any], Iterable[Any]] = map) -> Dataset:
+    """The data set, with the numbers of examples that are too long for this run among its counts."""
+    cut = 0
+    left_out = 0
+    for source in dataset.example_kinds:
+        by_hash = chunk_counts(dataset, fitting_for(dataset, config, source), mapper)
+        counts = [ExampleCounts(*by_hash[shard.hash]) for shard in dataset.shards if shard.source == source]
+        cut += sum(shard.cut for shard in counts)
+        left_out += sum(shard.left_out for shard in counts)
+    if not cut and not left_out:
+        return dataset
+
+    total = sum(shard.documents for shard in dataset.shards if shard.source in dataset.example_kinds)
+    warning = (
+        f"data.seq_len={config.data.seq_len} is too short for {cut + left_out:,} of {plural(total, 'example')}. "
+        f"Cut at the end: {cut:,}. Left out, since the prompt alone fills a sequence: {left_out:,}. "
+        "Raise it to keep them whole."
+    )
+    warn(warning)
+    added = {"examples too long, and cut at the end": cut, "examples too long, and left out": left_out}
+    changes = {
+        "counts": dataset.manifest["counts"] | {description: count for description, count in added.items() if count},
+        "warnings": [*dataset.manifest["warnings"], warning],
+    }
+    return Dataset(dataset.place, dataset.manifest | changes)
 
 
 class BatchLoader:
@@ -54,6 +106,7 @@ class BatchLoader:
         self.sources = dataset.sources
         self.layout = config.model.layout(dataset.vocabulary.is_text)
         self._chunking = chunking_for(dataset, config)
+        self._example_counts: dict[Fitting, dict[str, list[int]]] = {}
         self._held_out: dict[str, dict[str, Sequences]] = {}
         self._held_shards: dict[int, list[int]] = {}  # By the index of the source.
 
@@ -65,11 +118,28 @@ class BatchLoader:
     def sequences(self, split: str, source: str, *, held_out: bool) -> Sequences:
         """View shards in the family's layout. Held-out sequences ignore `stride`, so that each token is scored once."""
         reader = ShardReader(self.dataset, self.dataset.shards_of(split, source))
+        if source in self.dataset.example_kinds:
+            return self._examples(reader, fitting_for(self.dataset, self.config, source))
         if self._chunking:
             return DocumentChunks(reader, self._chunking, [self._chunk_counts[shard.hash] for shard in reader.entries])
         data = self.config.data
         stride = data.seq_len if held_out else data.stride or data.seq_len
         return Windows(reader, length=data.seq_len, stride=stride, keep_remainder=held_out)
+
+    def _examples(self, reader: ShardReader, fitting: Fitting) -> ExampleRows:
+        check_scoring_prompts(self.dataset, self.config)
+        if fitting not in self._example_counts:
+            self._example_counts[fitting] = chunk_counts(self.dataset, fitting)
+        counts = [ExampleCounts(*self._example_counts[fitting][shard.hash]) for shard in reader.entries]
+        rows = ExampleRows(reader, fitting, counts)
+        if reader.entries and not len(rows):
+            shard = reader.entries[0]
+            corpus = f" of {shard.source}" if shard.source else ""
+            raise UserError(
+                f"In the {shard.split} split{corpus}, every prompt fills data.seq_len={fitting.seq_len} by itself, so "
+                "nothing could be scored. Raise it."
+            )
+        return rows
 
     @cached_property
     def training(self) -> list[Sequences]:
@@ -168,14 +238,14 @@ class BatchLoader:
 
     def _to_score(self, split: str, source: str) -> Sequences:
         start_id = self.config.model.document_start_id()
-        if start_id is None:
+        if start_id is None or source in self.dataset.example_kinds:
             return self.sequences(split, source, held_out=True)
         reader = ShardReader(self.dataset, self.dataset.shards_of(split, source))
         return StartedDocuments(reader, self.config.data.seq_len, start_id)
 
     @cached_property
     def unigram_counts(self) -> np.ndarray:
-        """How often each token id occurs in the training split.
+        """How often each token id occurs in the training split, other than in a prompt.
 
         In a large split, only the starts of a few shards are counted, which are spread evenly over each source.
         """
@@ -186,7 +256,10 @@ class BatchLoader:
             entries = self.dataset.shards_of("train", source)
             spacing = 1 if fraction == 1 else math.ceil(len(entries) / MAX_UNIGRAM_SHARDS)
             for shard in entries[::spacing]:
-                tokens = self.dataset.load(shard).tokens[: round(fraction * spacing * shard.tokens)]
+                data = self.dataset.load(shard)
+                tokens = data.tokens[: round(fraction * spacing * shard.tokens)]
+                if data.is_scored is not None:
+                    tokens = tokens[data.is_scored[: len(tokens)]]
                 for start in range(0, len(tokens), BINCOUNT_BLOCK):
                     counts += np.bincount(tokens[start : start + BINCOUNT_BLOCK], minlength=vocab_size)
         return counts
@@ -199,6 +272,28 @@ class TrainedSequence(NamedTuple):
     epoch: int  # The pass over its source in which it was drawn, from 1.
     ids: list[int]
     text: str  # With its end markers.
+    scored: list[bool] | None = None  # For each id, whether it is scored. Only an example has this.
+
+
+def marked_text(
+    ids: Sequence[int] | np.ndarray, scored: Sequence[bool] | np.ndarray | None, tokenizer: Tokenizer
+) -> str:
+    """A sequence as text. In an example, each scored stretch stands between ⟦ and ⟧."""
+    if scored is None:
+        return tokenizer.decode(ids)
+    pieces = []
+    start = 0
+    for is_scored, run in itertools.groupby(scored):
+        stop = start + len(list(run))
+        # The ids before the stretch are decoded too, since the space before a token can depend on them.
+        text = tokenizer.decode(ids[:stop]).removeprefix(tokenizer.decode(ids[:start]))
+        pieces.append(f"⟦{text}⟧" if is_scored else text)
+        start = stop
+    return "".join(pieces)
+
+
+def _scored(row: np.ndarray) -> list[bool] | None:
+    return target_mask(row).tolist() if is_prompted(row) else None
 
 
 def sequences_of_step(dataset: Dataset, config: Config, shuffle_shards: int | None, step: int) -> list[TrainedSequence]:
@@ -219,12 +314,13 @@ def sequences_of_step(dataset: Dataset, config: Config, shuffle_shards: int | No
         ids = sequences[index]
         epoch = draws[source] // len(sequences) + 1
         draws[source] += 1
-        batch.append(TrainedSequence(loader.sources[source], epoch, ids.tolist(), dataset.tokenizer.decode(ids)))
+        text = dataset.tokenizer.decode(ids)
+        batch.append(TrainedSequence(loader.sources[source], epoch, ids.tolist(), text, _scored(ids)))
     return batch
 
 
 def first_sequences(dataset: Dataset, config: Config, count: int) -> list[str]:
-    """The first `count` sequences of each source's training split, unshuffled, as text with its end markers."""
+    """The first `count` sequences of each source's training split, unshuffled, as `marked_text`."""
     dataset.fetch()
     loader = BatchLoader(dataset, config)
     texts = []
@@ -232,5 +328,6 @@ def first_sequences(dataset: Dataset, config: Config, count: int) -> list[str]:
         # They are cut like held-out ones, so that they do not overlap and even a tiny corpus has one.
         sequences = loader.sequences("train", source, held_out=True)
         for index in range(min(count, len(sequences))):
-            texts.append(dataset.tokenizer.decode(sequences[index]))
+            row = sequences[index]
+            texts.append(marked_text(row, _scored(row), dataset.tokenizer))
     return texts

@@ -7,6 +7,8 @@ of three layouts:
 - "documents": the same, but a sequence never crosses a document's end, so the last one of each document may be short.
 - "pieces": at most `seq_len - 2` tokens of one document, without overlap. The model adds a start marker, and the last
   piece of a document also has the end id.
+
+A source with prompts has no layout, since each of its examples is one sequence; see `example_rows.py`.
 """
 
 from collections.abc import Sequence
@@ -46,6 +48,15 @@ class Chunking(NamedTuple):
         if layout == "pieces":
             return cls(length=seq_len - MARKERS_PER_PIECE, overlap=0)
         return cls(length=seq_len, overlap=1) if layout == "documents" else None
+
+    @property
+    def name(self) -> str:
+        return f"{self.length}-{self.overlap}"
+
+    def measure(self, shard: ShardData) -> list[int]:
+        """The numbers of chunks and of documents in a shard."""
+        chunks = self.chunks_per_document(shard)
+        return [int(chunks.sum()), len(chunks)]
 
     def chunks_per_document(self, shard: ShardData) -> np.ndarray:
         lengths = np.diff(shard.offsets) - 1  # Without the end id.
@@ -133,7 +144,7 @@ class DocumentChunks:
 
     def __getitem__(self, index: int) -> np.ndarray:
         shard = int(self.shard_starts.searchsorted(index, "right")) - 1
-        tokens, offsets = self.reader[shard]
+        tokens, offsets, _ = self.reader[shard]
         document_ends = self._document_ends(shard)
 
         chunk = index - int(self.shard_starts[shard])

@@ -2,12 +2,15 @@
 
 A shard is an Arrow IPC file with one list column, `tokens`. Each row holds the token ids of a document, followed by the
 end id. The file is not compressed, so it can be memory-mapped.
+
+In a shard of examples, each row is one whole example. A second list column, `scored`, has a byte for each token: 1 if
+it is scored, and 0 if it is only read. Arrow's booleans are bits, which NumPy could not map.
 """
 
 import hashlib
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +19,7 @@ from raylm.storage import Place
 from raylm.vocabulary import Vocabulary
 
 COLUMN = "tokens"
+SCORED_COLUMN = "scored"
 MAX_UINT16_VOCAB_SIZE = 1 << 16  # A larger vocabulary is stored as uint32.
 
 # Sizes that the Arrow IPC file format fixes.
@@ -36,6 +40,10 @@ class Shard:
     bytes: int  # The size of the text in UTF-8.
     hash: str  # The SHA-256 of the file.
     lost_bytes: int = 0  # How many of `bytes` the tokenizer dropped or altered. Release 0.1.0 did not measure it.
+    scored_tokens: int | None = None  # Only a shard of examples has this.
+
+    def entry(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
 
     @property
     def path(self) -> str:
@@ -51,6 +59,7 @@ class ShardData(NamedTuple):
 
     tokens: np.ndarray  # [tokens]
     offsets: np.ndarray  # [entries + 1]
+    is_scored: np.ndarray | None = None  # [tokens] bool, in a shard of examples.
 
 
 def token_dtype(vocabulary: Vocabulary) -> type[np.unsignedinteger]:
@@ -70,31 +79,40 @@ def write(
 ) -> Shard:
     """Write a shard into a data set's folder, and return its entry for the manifest."""
     tokens = data.tokens.astype(token_dtype(vocabulary), copy=False)
-    content = _serialize(tokens, data.offsets.astype(np.int32))
+    columns = {COLUMN: tokens}
+    if data.is_scored is None:
+        documents = int(np.count_nonzero(tokens == vocabulary.end_id))
+        scored_tokens = None
+    else:
+        columns[SCORED_COLUMN] = data.is_scored.astype(np.uint8)
+        documents = len(data.offsets) - 1  # A chat may hold an end id after each turn.
+        scored_tokens = int(np.count_nonzero(data.is_scored))
+    content = _serialize(columns, data.offsets.astype(np.int32))
     shard = Shard(
         name=name,
         split=split,
         source=source,
-        documents=int(np.count_nonzero(tokens == vocabulary.end_id)),
+        documents=documents,
         tokens=len(tokens),
         bytes=text_bytes,
         hash=hashlib.sha256(content).hexdigest(),
         lost_bytes=lost_bytes,
+        scored_tokens=scored_tokens,
     )
     (folder / shard.path).write(content)
     return shard
 
 
-def _serialize(tokens: np.ndarray, offsets: np.ndarray) -> memoryview:
+def _list_array(values: np.ndarray, offsets: np.ndarray) -> pa.Array:
     # The arrays are built from buffers, because `pa.array` imports pandas, which costs every worker half a second.
     # The first buffer of each is its validity bitmap, and None means that it has no nulls.
-    value_type = pa.from_numpy_dtype(tokens.dtype)
-    values = pa.Array.from_buffers(value_type, len(tokens), [None, pa.py_buffer(tokens)])
-    column = pa.Array.from_buffers(
-        pa.list_(value_type), len(offsets) - 1, [None, pa.py_buffer(offsets)], children=[values]
-    )
-    batch = pa.RecordBatch.from_arrays([column], [COLUMN])
+    value_type = pa.from_numpy_dtype(values.dtype)
+    flat = pa.Array.from_buffers(value_type, len(values), [None, pa.py_buffer(values)])
+    return pa.Array.from_buffers(pa.list_(value_type), len(offsets) - 1, [None, pa.py_buffer(offsets)], children=[flat])
 
+
+def _serialize(columns: dict[str, np.ndarray], offsets: np.ndarray) -> memoryview:
+    batch = pa.RecordBatch.from_arrays([_list_array(values, offsets) for values in columns.values()], list(columns))
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, batch.schema) as writer:
         writer.write_batch(batch)
@@ -110,17 +128,22 @@ def read(file: Place) -> ShardData:
 
 
 def parse(content: bytes | pa.NativeFile) -> ShardData:
-    column = pa.ipc.open_file(content).get_batch(0).column(COLUMN)
+    batch = pa.ipc.open_file(content).get_batch(0)
+    column = batch.column(COLUMN)
     _, offsets_buffer, _, tokens_buffer = column.buffers()  # The other two are validity bitmaps.
     dtype = np.uint16 if column.type.value_type == pa.uint16() else np.uint32
+    is_scored = None
+    if SCORED_COLUMN in batch.schema.names:
+        is_scored = np.frombuffer(batch.column(SCORED_COLUMN).buffers()[-1], bool, count=len(column.values))
     return ShardData(
         tokens=np.frombuffer(tokens_buffer, dtype, count=len(column.values)),
         offsets=np.frombuffer(offsets_buffer, np.int32, count=len(column) + 1),
+        is_scored=is_scored,
     )
 
 
 def read_start(folder: Place, shard: Shard, count: int, vocabulary: Vocabulary) -> np.ndarray:
-    """Read only the first `count` tokens of a shard. Arrow's own reader would load the whole file.
+    """Read only the first `count` tokens of a shard of documents. Arrow's own reader would load the whole file.
 
     The file ends with the tokens, padding, an end-of-stream marker, the footer, the footer's length and a magic word.
     """

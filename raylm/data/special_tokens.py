@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from typing import Any
 
 import tokenizers
 
@@ -20,19 +21,22 @@ DECLARING_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.j
 def declared_end_token(folder: Place, backend: tokenizers.Tokenizer) -> str | None:
     """The end token that the files in a tokenizer's folder declare, if they declare one."""
     for name in DECLARING_FILES:
-        file = folder / name
-        if not file.exists():
-            continue
-        try:
-            content = json.loads(file.read())
-        except ValueError as error:
-            raise UserError(f"{file} is not valid JSON ({error}). Mend it, or remove it.") from None
-        match content:
+        match read_config(folder / name):
             case {"eos_token": str(token) | {"content": str(token)}} if token:
                 return token
             case {"format": "raylm model" | "raylm data set", "vocabulary": {"end_id": int(end_id)}}:
                 return backend.id_to_token(end_id)
     return None
+
+
+def read_config(file: Place) -> Any:
+    """The content of a JSON file beside a tokenizer, or None if there is no such file."""
+    if not file.exists():
+        return None
+    try:
+        return json.loads(file.read())
+    except ValueError as error:
+        raise UserError(f"{file} is not valid JSON ({error}). Mend it, or remove it.") from None
 
 
 def usual_end_token(backend: tokenizers.Tokenizer) -> str:

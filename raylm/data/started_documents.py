@@ -15,10 +15,7 @@ class StartedDocuments(DocumentChunks):
     def __init__(self, reader: ShardReader, seq_len: int, start_id: int) -> None:
         # A document's last chunk also holds the end id, so that it has at most `seq_len` targets.
         chunking = Chunking(length=max(1, seq_len - 1), overlap=0)
-        counts = []
-        for shard in range(len(reader.entries)):
-            chunks = chunking.chunks_per_document(reader[shard])
-            counts.append((int(chunks.sum()), len(chunks)))
+        counts = [chunking.measure(reader[shard]) for shard in range(len(reader.entries))]
         super().__init__(reader, chunking, counts)
         self.start_id = start_id
         self.positions = sum(shard.tokens for shard in reader.entries)  # The start id takes the last token's place.

@@ -11,13 +11,14 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
 
-from raylm.data import fast_encoding, special_tokens, token_text, tokenizer_forms
+from raylm.data import chat_template, fast_encoding, special_tokens, token_text, tokenizer_forms
+from raylm.data.chat_template import ChatTemplate
 from raylm.data.special_tokens import END
 from raylm.data.word_ends import WORD_END
 from raylm.errors import UserError
@@ -48,10 +49,14 @@ class Tokenizer:
         self.vocabulary = vocabulary
         self.revision = revision  # The hub commit that it came from, if any.
         self._origin = FILE  # What error messages call the definition.
+        # These two are no part of tokenizer.json. They come from the files or the model that it came with.
+        self.chat_template: ChatTemplate | None = None
+        self.start_id: int | None = None
 
-    def __reduce__(self) -> tuple[type[Tokenizer], tuple[str, Vocabulary, str | None]]:
+    def __reduce__(self) -> tuple[type[Tokenizer], tuple[str, Vocabulary, str | None], dict[str, Any]]:
         """Pickle without the cached encoders, which each process builds for itself."""
-        return type(self), (self.definition, self.vocabulary, self.revision)
+        state = {"chat_template": self.chat_template, "start_id": self.start_id}
+        return type(self), (self.definition, self.vocabulary, self.revision), state
 
     @classmethod
     def adapt(cls, backend: tokenizers.Tokenizer, end: str | None = None, is_text: bool = True) -> Tokenizer:
@@ -151,6 +156,14 @@ class Tokenizer:
             lost_bytes = np.add.reduceat(lost_bytes, first_chunks)
         return Encoded(ids, lengths, lost_bytes)
 
+    def encode_each(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, int]]:
+        """The result of `encode_batch`, as the ids and the lost bytes of each text."""
+        encoded = self.encode_batch(texts)
+        start = 0
+        for length, lost_bytes in zip(encoded.lengths.tolist(), encoded.lost_bytes.tolist(), strict=True):
+            yield encoded.ids[start : start + length], lost_bytes
+            start += length
+
     def _encode_chunks(self, chunks: list[str]) -> Encoded:
         ids, lengths, is_done = self._encode_fast(chunks)
         lost_bytes = np.zeros(len(chunks), np.int64)
@@ -219,6 +232,14 @@ class Tokenizer:
         added = self.backend.get_added_tokens_decoder()
         return {token_id: added[token_id].content for token_id in sorted(added) if added[token_id].special}
 
+    @property
+    def marker_ids(self) -> dict[str, int]:
+        """The id of each special token, by its spelling. A chat template writes these around the messages."""
+        return {spelling: token_id for token_id, spelling in self._special_tokens.items()}
+
+    def spelling(self, token_id: int) -> str:
+        return self.backend.id_to_token(token_id)
+
     @cached_property
     def _is_reserved(self) -> np.ndarray:
         """For each id, whether no text may produce it. That holds for all special tokens but the unknown one."""
@@ -233,6 +254,10 @@ class Tokenizer:
 
     @cached_property
     def _backend_without_special_tokens(self) -> tokenizers.Tokenizer:
+        return self.new_backend_without_special_tokens()
+
+    def new_backend_without_special_tokens(self) -> tokenizers.Tokenizer:
+        """A backend of the caller's own, whose model cannot form a special token out of text either."""
         backend = self._new_backend()
         # A token of one character stays, because that character could not be spelled without it.
         special_tokens.hide_from_model(backend, {token for token in self._special_tokens.values() if len(token) > 1})
@@ -324,13 +349,25 @@ def from_name(name: str) -> Tokenizer:
     file, revision = locate(name)
     tokenizer = from_file(file)
     tokenizer.revision = revision
+    if file.name == FILE:
+        tokenizer.chat_template = _chat_template_in(file.parent)
     return tokenizer
+
+
+def _chat_template_in(folder: Place) -> ChatTemplate | None:
+    config: dict[str, Any] = {}
+    for name in chat_template.CONFIG_FILES:
+        content = special_tokens.read_config(folder / name)
+        config |= content if isinstance(content, dict) else {}
+    file = folder / chat_template.FILE
+    text = file.read().decode("utf-8-sig", errors="replace") if file.exists() else None
+    return ChatTemplate.of_tokenizer(config, text)
 
 
 def locate(name: str) -> tuple[Place, str | None]:
     """The tokenizer.json that a name stands for, and the hub commit if it had to be downloaded."""
     if hub.is_hub_name(name):
-        folder, revision = hub.download(name, FILE, *special_tokens.DECLARING_FILES)
+        folder, revision = hub.download(name, FILE, chat_template.FILE, *special_tokens.DECLARING_FILES)
         return Place.of(folder) / FILE, revision
     place = Place.of(name)
     return (place / FILE if place.is_folder() else place), None

@@ -26,7 +26,7 @@ from raylm.data.chunk_counts import chunk_counts
 from raylm.data.dataset import Dataset
 from raylm.data.tasks import Tasks, read_tasks
 from raylm.data.tokenizer import Tokenizer
-from raylm.drivers import continuing, earlier_runs, micro_batching, own_code
+from raylm.drivers import continuing, earlier_runs, micro_batching, own_code, prompt_checks
 from raylm.drivers.provenance import collect_provenance
 from raylm.errors import UserError
 from raylm.models.blueprint import Blueprint
@@ -127,7 +127,7 @@ class JobBuilder:
         chunking = loader.chunking_for(dataset, self.config)
         if chunking and not dataset.place.is_local:
             chunk_counts(dataset, chunking, mapper)  # This stores them, so that the workers need not count.
-        return dataset
+        return loader.with_length_counts(dataset, self.config, mapper)
 
     def job(self, name: str, dataset: Dataset) -> Job:
         """The job on this data set. Unless `run.dir` is set, its folder's name starts with `name`."""
@@ -138,6 +138,7 @@ class JobBuilder:
         check_reads_text(self.config.eval, is_text=dataset.vocabulary.is_text)
         trust.note_training(self.config, self.sources)
         loader.check_size(dataset, self.config)
+        prompt_checks.check_training_on_prompts(self.config, dataset, self.blueprint(dataset.vocabulary))
         identity = self.identity() | {DATA_KEY: dataset.identity}
         if self.origin:
             if dataset.tokenizer.hash != self.origin.tokenizer().hash:

@@ -160,7 +160,11 @@ def data_facts(dataset: Dataset) -> dict[str, str]:
     """The labelled lines that describe a prepared data set."""
     lines = {"Data": f"{dataset.path} ({dataset.vocabulary.size:,} ids)"}
     for split, totals in dataset.splits.items():
-        lines[split.capitalize()] = f"{plural(totals['documents'], 'document')}, {plural(totals['tokens'], 'token')}"
+        unit = "example" if set(dataset.example_kinds) == set(dataset.sources) else "document"
+        line = f"{plural(totals['documents'], unit)}, {plural(totals['tokens'], 'token')}"
+        if dataset.example_kinds:
+            line += f", of which {totals['scored_tokens']:,} are scored"
+        lines[split.capitalize()] = line
     counts = dataset.manifest["counts"]
     if counts:
         lines["Noted"] = "; ".join(_format_count(what, count) for what, count in counts.items())

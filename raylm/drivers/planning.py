@@ -210,7 +210,7 @@ def _run_length(config: Config, dataset: Dataset | None) -> _RunLength:
     seq_len = float(config.data.seq_len)
     if dataset is None:
         return _RunLength(config.train.steps, None, seq_len)
-    if dataset.place.is_local:
+    if dataset.place.is_local or dataset.example_kinds:  # A remote data set keeps the counts of its examples.
         loader = BatchLoader(dataset, config)
         return _RunLength(loader.steps, loader.epochs(loader.steps), loader.tokens_per_sequence)
 

@@ -15,6 +15,7 @@ from raylm.artifacts.cache_users import note_user
 from raylm.artifacts.job import Job
 from raylm.artifacts.run import Run
 from raylm.cluster.session import Cluster
+from raylm.data.build.early_check import check_examples
 from raylm.drivers.jobs import JobBuilder
 from raylm.drivers.monitor import Monitor, data_facts, result_facts
 from raylm.drivers.stopping import locked_until_stopped
@@ -38,6 +39,8 @@ def pretrain(config: Config, name: str) -> Run:
     """Start the run that these settings describe, or resume it. `name` is the recipe's."""
     check_installed(config)
     check_tasks(config.eval)
+    if config.train.init_from:  # Finding that model may download it.
+        check_examples(config.data)
     builder = JobBuilder.of(config)
     builder.check()
     facts({"Output": config.run.dir or storage_root() / "runs"})

@@ -23,6 +23,7 @@ def collect_provenance(config: Config, dataset: Dataset, origin: ModelFolder | N
             "splits": dataset.splits,
             "tokenizer_revision": dataset.manifest["tokenizer"]["revision"],
         },
+        **({"chat_template": dataset.manifest["chat_template"]} if dataset.chat_template else {}),
         "settings": config.model_dump(mode="json", exclude={"run"}),
         "versions": _package_versions(),
         "git_commit": _git_commit(),

@@ -61,6 +61,7 @@ class Routing(NamedTuple):
     weights: Tensor  # [tokens, k]: the weights of their outputs.
     loads: Tensor  # [experts]: how many tokens chose each expert.
     balance: Tensor  # The auxiliary load-balancing loss: a scalar for one sequence, and otherwise [sequences].
+    scores: Tensor | None = None  # [tokens, experts]: the scores that `balance` was computed from.
 
 
 class Router(nn.Module):
@@ -102,7 +103,20 @@ class Router(nn.Module):
         load_fractions = loads / (chosen.numel() // sequences)
         mean_scores = scores.unflatten(0, (sequences, -1)).mean(1)
         balance = (load_fractions * mean_scores).sum(1).squeeze(0)
-        return Routing(chosen=chosen, weights=weights, loads=loads.sum(0), balance=balance)
+        return Routing(chosen=chosen, weights=weights, loads=loads.sum(0), balance=balance, scores=scores)
+
+
+def _without_padding(routing: Routing, is_token: Tensor) -> Routing:
+    """Count the loads and the balance loss again, over only the positions at which `is_token` [batch, length] holds."""
+    if routing.scores is None:  # A user's own router may not give them.
+        return routing
+    scores = routing.scores.unflatten(0, is_token.shape)  # [batch, length, experts]
+    counted = is_token.to(scores.dtype)[:, :, None]
+    is_chosen = torch.zeros_like(routing.scores).scatter_(1, routing.chosen, 1.0).view_as(scores)
+    loads = (is_chosen * counted).sum(1)  # [batch, experts]
+    load_fractions = loads / loads.sum(1, keepdim=True)
+    mean_scores = (scores * counted).sum(1) / counted.sum(1)
+    return routing._replace(loads=loads.sum(0), balance=(load_fractions * mean_scores).sum(1))
 
 
 class Experts(nn.Module):
@@ -305,6 +319,11 @@ class MoE(Family):
         """The objective is the cross-entropy plus `balance_weight` times the balance losses of all layers."""
         features, routings = self.trunk(batch.inputs, only=self.active)
         objective, loss = head_loss(features, self.head.weight, batch.targets, compile=self.compiled is not None)
+
+        if batch.is_padded:
+            # Padding follows a sequence's last target. It is all one token, so it would overload a few experts.
+            is_token = (batch.targets != IGNORED).flip(1).cumsum(1).flip(1) > 0
+            routings = [_without_padding(routing, is_token) for routing in routings]
 
         # Counting a sequence's balance loss once for each of its targets makes it a sum, as the training loop expects.
         target_counts = (batch.targets != IGNORED).sum(1)

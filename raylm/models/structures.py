@@ -35,6 +35,7 @@ class Batch:
     inputs: Tensor  # [batch, length] token ids.
     targets: Tensor  # [batch, length] token ids, with IGNORED at positions that do not count.
     position: int = 0  # Where the inputs start in their sequences, if a sequence is split over several updates.
+    is_padded: bool = False  # Whether the sequences of the whole update differ in length.
 
     @classmethod
     def of_next_tokens(cls, rows: Sequence[np.ndarray], padding: int) -> Batch:
@@ -53,7 +54,8 @@ class Batch:
         for index, sequence in enumerate(rows):
             if is_prompted(sequence):
                 targets[index, np.flatnonzero(~target_mask(sequence)[1:])] = IGNORED
-        return cls(torch.from_numpy(inputs), torch.from_numpy(targets))
+        is_padded = any(len(sequence) < longest for sequence in rows)
+        return cls(torch.from_numpy(inputs), torch.from_numpy(targets), is_padded=is_padded)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
         """Return a copy with `change` applied to the inputs and to the targets."""

@@ -2,15 +2,17 @@
 
 import re
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 
 from raylm.artifacts import trust
 from raylm.artifacts.leaks import LEAK_KEY, describe_leak
-from raylm.artifacts.model_folder import ModelFolder, phases
+from raylm.artifacts.model_folder import ModelFolder, had_prompts, phases
 from raylm.artifacts.model_text import ModelText
+from raylm.data.example_encoding import end_of_turn_id
+from raylm.data.messages import looks_like_chat
 from raylm.data.stop_strings import StopStrings
 from raylm.errors import UserError
 from raylm.models import likelihood
@@ -20,6 +22,7 @@ from raylm.terminal import html_facts, plural, warn
 from raylm.training.weights import load_model
 
 Text = str | Sequence[int]  # A text, or its token ids.
+Messages = Sequence[Mapping[str, Any]]  # Each has a "role" and a "content".
 Stop = str | Sequence[str] | None
 
 
@@ -77,9 +80,11 @@ class Model:
         self.module = load_model(folder).to(torch_device)
 
         self._text = ModelText(self.tokenizer, folder.blueprint)
-        self._published = folder.published
-        if self._published:
-            self.module.stop_ids = {folder.blueprint.vocabulary.end_id, *self._published.stop_ids}
+        published = folder.published
+        if published:
+            self.module.stop_ids = {folder.blueprint.vocabulary.end_id, *published.stop_ids}
+        is_chat_model = published is not None and published.has_chat_template
+        self._writes_answers = is_chat_model or any(map(had_prompts, phases(folder.provenance)))
 
     def __repr__(self) -> str:
         return f"<raylm {self.module.settings.family} model of {self.module.parameter_count():,} parameters>"
@@ -155,7 +160,7 @@ class Model:
     @overload
     def generate(
         self,
-        prompt: str = "",
+        prompt: str | Messages = "",
         *,
         suffix: str | None = None,
         stop: Stop = None,
@@ -195,13 +200,15 @@ class Model:
 
         Args:
             prompt: A text, token ids, or a list of either. A list is run in batches, and gives a list of what each
-                prompt gives alone. A prompt of token ids gets no start token.
+                prompt gives alone. A prompt of token ids gets no start token. Messages are answered as by `chat`.
             suffix: A denoiser fills the gap between the prompt and this, instead of continuing the prompt.
             stop: One or several strings. The continuation ends before the first of them that it contains.
             echo: With False, the result is only what was generated.
             options: How to sample.
         """
         sampling = self._sampling_settings(options, has_suffix=suffix is not None)
+        if looks_like_chat(prompt) or (_is_list_of_prompts(prompt) and looks_like_chat(prompt[0])):
+            return self.chat(prompt, stop=stop, **options)
         stops = self._stop_strings(stop, has_suffix=suffix is not None)
         is_list = _is_list_of_prompts(prompt)
         prompts = list(prompt) if is_list else [prompt]
@@ -230,6 +237,58 @@ class Model:
                 results.append(stops.text(ids, generated))
         return results if is_list else results[0]
 
+    @overload
+    def chat(
+        self,
+        messages: str | Messages,
+        *,
+        system: str | None = None,
+        stop: Stop = None,
+        **options: Unpack[SamplingOptions],
+    ) -> str: ...
+    @overload
+    def chat(
+        self,
+        messages: list[str] | list[Messages],
+        *,
+        system: str | None = None,
+        stop: Stop = None,
+        **options: Unpack[SamplingOptions],
+    ) -> list[str]: ...
+    def chat(
+        self, messages: Any, *, system: str | None = None, stop: Stop = None, **options: Unpack[SamplingOptions]
+    ) -> Any:
+        """The assistant's answer to a chat, which is laid out by the template that the model was trained with.
+
+            model.chat([{"role": "user", "content": "What is the capital of France?"}], temperature=0)
+
+        Args:
+            messages: A list of messages, or the user's one text. A list of either gives a list of answers. Text that
+                spells one of the template's markers stays text.
+            system: A system message to put first.
+            stop: As in `generate`.
+            options: How to sample.
+        """
+        sampling = self._sampling_settings(options, has_suffix=False)
+        stops = self._stop_strings(stop, has_suffix=False)
+        is_list = _is_list_of_prompts(messages) and not looks_like_chat(messages)
+        prompts = [self._encode_chat(chat, system) for chat in (messages if is_list else [messages])]
+
+        self.module.stop_ids.add(end_of_turn_id(self.tokenizer))
+        with torch.no_grad():
+            continuations = generate_many(self.module, prompts, sampling, stops.is_reached)
+        answers = [stops.text(ids, generated) for ids, generated in zip(prompts, continuations, strict=True)]
+        return answers if is_list else answers[0]
+
+    def _encode_chat(self, chat: Any, system: str | None) -> list[int]:
+        token_ids = self._text.encode_chat(chat, system)
+        if self._text.has_unknown(token_ids):
+            warn("The model's tokenizer lacks characters of the chat, so the model reads its unknown token for them.")
+        context = self.module.context
+        if context and len(token_ids) > context:
+            warn(f"The chat has {len(token_ids):,} tokens, and the model sees only the last {context:,} of them.")
+        return token_ids
+
     def _stop_strings(self, stop: Stop, has_suffix: bool) -> StopStrings:
         strings: list[Any] = []  # `StopStrings` checks that they are texts.
         if stop is not None:
@@ -243,8 +302,8 @@ class Model:
     def _sampling_settings(self, options: SamplingOptions, has_suffix: bool) -> Sampling:
         """The family's defaults with the given options. Options for filling gaps are refused unless it can fill."""
         defaults = self.module.sampling
-        if self._published and self._published.has_chat_template:
-            defaults = defaults.model_copy(update={"stop_at_end": True})  # A chat model's answer ends with its turn.
+        if self._writes_answers:
+            defaults = defaults.model_copy(update={"stop_at_end": True})  # Nothing after an answer was ever scored.
         given = {key: value for key, value in options.items() if value is not None}
         filling_options = Filling.model_fields.keys() - type(defaults).model_fields.keys()
         unsupported = sorted(given.keys() & filling_options)

@@ -16,8 +16,9 @@ from raylm.artifacts.leaks import LEAK_KEY, describe_leak
 from raylm.artifacts.model_folder import ModelFolder
 from raylm.cluster.session import Cluster
 from raylm.data.build import as_begun, prepare
+from raylm.data.build.early_check import check_examples
 from raylm.data.dataset import Dataset
-from raylm.data.loader import BatchLoader
+from raylm.data.loader import BatchLoader, with_length_counts
 from raylm.data.tasks import Tasks
 from raylm.errors import RaylmError, UserError
 from raylm.results.finding import find_model
@@ -43,9 +44,10 @@ SumsBySplit = dict[str, dict[str, Any]]  # The family's sums, by split and then 
 
 def evaluate(model: str, changes: dict[str, Any]) -> dict[str, Any]:
     """Score the model of this name. `changes` holds the user's settings, by dotted key."""
-    # The tasks are checked first, since finding the model may download it.
+    # The tasks and any examples are checked first, since finding the model may download it.
     task_settings = {key: value for key, value in changes.items() if key.startswith("eval.")}
     tasks = check_tasks(recipe.with_absolute_paths(Config.checked(nest(task_settings))).eval)
+    _check_other_corpus(changes)
 
     scoring = Scoring.of(find_model(model), changes)
     result = {}
@@ -56,11 +58,23 @@ def evaluate(model: str, changes: dict[str, Any]) -> dict[str, Any]:
             warn(describe_leak(leak))
             result[LEAK_KEY] = leak
         if scoring.scores_corpus:
-            dataset = scoring.dataset(cluster.map)
+            dataset = with_length_counts(scoring.dataset(cluster.map), scoring.config, cluster.map)
             result |= scoring.result(dataset, cluster.spread(partial(scoring.sums_on_rank, dataset)))
         if tasks:
             result["tasks"] = scoring.score_tasks(tasks, cluster)
     return result
+
+
+def _check_other_corpus(changes: dict[str, Any]) -> None:
+    """Read the examples of a corpus that the user names, unless how to read it depends on the model."""
+    if "data.prompt_field" in changes and "data.field" not in changes:
+        return
+    data_settings = {key: value for key, value in changes.items() if key.startswith("data.")}
+    try:
+        settings = recipe.with_absolute_paths(Config.checked(nest(data_settings))).data
+    except UserError:  # They are checked again, together with the model's own.
+        return
+    check_examples(settings)
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,7 @@ PATH_SETTINGS = {"train": "path", "validation": "validation_path", "test": "test
 # The keys of `data` that each source of a mixture may override.
 READING_OPTIONS = (
     "field",
+    "prompt_field",
     "encoding",
     "separator",
     "format",
@@ -114,6 +115,7 @@ Time = Annotated[str, AfterValidator(_check_time)]
 Encoding = Annotated[str, AfterValidator(_canonical_encoding)]
 FileFormat = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "npy", "uint16", "uint32"]
 FieldName = Annotated[Name, BeforeValidator(lambda name: str(name) if type(name) is int else name)]  # Or a number.
+FieldNames = Annotated[FieldName | Annotated[list[FieldName], Field(min_length=1)], Bracketed]
 Delimiter = Annotated[str, AfterValidator(_single_character)]
 Paths = Annotated[Name | Annotated[list[Name], Field(min_length=1)], Bracketed]
 
@@ -131,6 +133,8 @@ class Source(Section):
     """The source's test split, as in `data.test_path`."""
     field: FieldName | None = None
     """Overrides `data.field` for this source."""
+    prompt_field: FieldNames | None = None
+    """Overrides `data.prompt_field` for this source."""
     encoding: Encoding | None = None
     """Overrides `data.encoding` for this source."""
     separator: Name | None = None
@@ -172,9 +176,13 @@ class DataSettings(Section):
     format: FileFormat | None = None
     """The format of the files. By default each file's ending gives it."""
     field: FieldName = "text"
-    """The field or column that holds a document. `a.b` reaches into nested records and into lists of them."""
-    prompt_field: FieldName | None = None
-    """The field or column that is read before `field`, but not scored."""
+    """The field or column that holds a document, a response or a chat. `a.b` reaches into nested records and into
+    lists of them."""
+    prompt_field: FieldNames | None = None
+    """The field or column that is read before `field`, but not scored, or a list of them; see [prompts](prompts.md)."""
+    chat_template: Name | None = None
+    """What lays out chats: `tokenizer`, `builtin` or a Jinja file. The default is the tokenizer's template if it has
+    one. With `prompt_field`, setting this makes each record a chat of two turns."""
     delimiter: Delimiter | None = None
     """The character between the cells of a table. By default it is found among the comma, semicolon, tab and bar."""
     quoting: bool | None = None
@@ -225,6 +233,12 @@ class DataSettings(Section):
             raise ValueError("data.tokenizer=none needs data.vocab_size: the number of ids, plus one for the end id.")
         if self.tokenizer == "bpe" and self.bpe_size < MIN_BPE_VOCAB_SIZE:
             raise ValueError(f"data.vocab_size={self.vocab_size} cannot hold 256 bytes and the end id. Raise it.")
+        for source in self.sources().values():
+            prompt_fields = [source.prompt_field] if isinstance(source.prompt_field, str) else source.prompt_field
+            if str(source.field).casefold() in map(str.casefold, prompt_fields or []):
+                raise ValueError(
+                    f"data.prompt_field and data.field both name {source.field!r}. Name the response in data.field."
+                )
         if self.stride and self.stride > self.seq_len:
             raise ValueError(f"data.stride={self.stride} would skip tokens. Lower it to data.seq_len={self.seq_len}.")
         return self

@@ -212,6 +212,8 @@ def with_absolute_paths(config: Config) -> Config:
                 source[key] = [_absolute_corpus_path(path) for path in paths]
 
     _make_absolute(data, "cache_dir")
+    if config.data.chat_template not in ("tokenizer", "builtin"):
+        _make_absolute(data, "chat_template")
     _make_absolute(train, "resume_from")
     _make_absolute(values.get("run", {}), "dir")
     if config.data.tokenizer not in _BUILT_IN_TOKENIZERS and not hub.is_hub_name(config.data.tokenizer):

@@ -15,8 +15,11 @@ import numpy as np
 import torch
 
 from raylm.data.dataset import Dataset
+from raylm.data.example_encoding import chat_prompt_ids, end_of_turn_id
 from raylm.data.loader import BatchLoader
+from raylm.data.messages import Message
 from raylm.data.tokenizer import Tokenizer
+from raylm.errors import UserError
 from raylm.models.family import Family, Sums
 from raylm.models.rows import is_prompted, scored_targets
 from raylm.training import hardware
@@ -95,6 +98,7 @@ def evaluate_on_this_rank(
                 indices = [number * len(sequences) // count for number in range(part.start, part.stop)]
                 batch = [sequences[index] for index in indices]
                 scored = model.evaluate(batch, indices, unigram)
+                _check_prompts_are_not_scored(model, batch, scored)
                 if count < len(sequences) or is_prompted(batch[0]):  # The manifest's totals include the prompts.
                     scored = scored | {PART_KEY: _measure_part(batch, loader, sequences.positions)}
                 if position >= len(micro_batches):
@@ -102,6 +106,16 @@ def evaluate_on_this_rank(
                 add_sums(sums, scored)
             by_source[source] = sums
     return by_source
+
+
+def _check_prompts_are_not_scored(model: Family, batch: list[np.ndarray], sums: Sums) -> None:
+    if not is_prompted(batch[0]) or "targets" not in sums:
+        return
+    if float(sums["targets"]) > sum(len(scored_targets(sequence)) for sequence in batch):
+        raise UserError(
+            f"model.family={model.settings.family} scores the prompts too. Have its `evaluate` make the targets with "
+            "`Batch.of_next_tokens` from the rows as they are given, or with `raylm.models.rows.target_mask`."
+        )
 
 
 def _measure_part(batch: list[np.ndarray], loader: BatchLoader, source_positions: int) -> torch.Tensor:
@@ -162,16 +176,26 @@ def bits_per_byte(loss: float, tokens: float, text_bytes: float) -> float:
 
 
 def sample(model: Family, tokenizer: Tokenizer, prompt: str, precision: str) -> str:
-    """The prompt and its continuation. A model of pre-tokenized data cannot read text, so it gets no prompt."""
+    """The prompt and its continuation. A model of pre-tokenized data cannot read text, so it gets no prompt.
+
+    A model that is trained on chats gets the prompt as the user's message, and writes one turn.
+    """
     vocabulary = tokenizer.vocabulary
-    token_ids = tokenizer.encode_plainly(prompt).tolist() if vocabulary.is_text else []
-    token_ids = [token_id for token_id in token_ids if token_id != vocabulary.unknown_id]
-    start_id = model.settings.document_start_id()
-    start = [] if start_id is None else [start_id]
+    if tokenizer.chat_template:
+        start = []  # The template writes any start token.
+        token_ids = chat_prompt_ids([Message("user", prompt)], tokenizer)
+        stop_id = end_of_turn_id(tokenizer)
+    else:
+        start_id = model.settings.document_start_id()
+        start = [] if start_id is None else [start_id]
+        token_ids = tokenizer.encode_plainly(prompt).tolist() if vocabulary.is_text else []
+        stop_id = vocabulary.end_id if model.sampling.stop_at_end else None
+    if vocabulary.unknown_id != vocabulary.end_id:
+        token_ids = [token_id for token_id in token_ids if token_id != vocabulary.unknown_id]
     # A sharded model samples on all ranks at once. Never stopping early keeps them in step, even if they round apart.
     options = {"max_tokens": SAMPLE_TOKENS, "temperature": SAMPLE_TEMPERATURE, "stop_at_end": False}
     with inference(model, precision):
         generated = model.generate(start + token_ids, model.sampling.model_copy(update=options))
-    if model.sampling.stop_at_end and vocabulary.end_id in generated:
-        generated = generated[: generated.index(vocabulary.end_id)]
+    if stop_id is not None and stop_id in generated:
+        generated = generated[: generated.index(stop_id)]
     return tokenizer.decode(token_ids + generated)

@@ -1,15 +1,16 @@
 """Building a data set that the cache does not hold: survey the corpus, pack it into shards, and cut those to size."""
 
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from raylm import terminal
 from raylm.data import tokenizer
-from raylm.data.build import doubts, packing, survey
+from raylm.data.build import doubts, example_sources, packing, survey
 from raylm.data.build.corpus import Corpus
 from raylm.data.build.packing import PackTask, Receipt
 from raylm.data.build.selection import Selection
@@ -33,6 +34,7 @@ LOCAL_SURVEY_BYTES = 32 << 20
 LOCAL_PACK_BYTES = 256 << 10
 MIN_PARALLEL_UNITS = 64  # With this many units of one size, each gets one core.
 UNPACKED_FOLDER = "unpacked"  # It holds the members of archives while the data set is built.
+EXAMPLE_SETTINGS = ("prompt_field", "chat_template")
 
 
 class Mapper(Protocol):
@@ -43,7 +45,13 @@ class Mapper(Protocol):
 
 def shard_settings(settings: DataSettings) -> dict[str, Any]:
     """The settings that determine the shards, as JSON values."""
-    return settings.model_dump(mode="json", exclude=SERVING_SETTINGS | {"cache_dir": True})
+    values = settings.model_dump(mode="json", exclude=SERVING_SETTINGS | {"cache_dir": True})
+    # These are left out if they are unset, so that they play no part in the cache key of a plain corpus.
+    for section in (values, *values["mixture"].values()):
+        for key in EXAMPLE_SETTINGS:
+            if section.get(key) is None:
+                section.pop(key, None)
+    return values
 
 
 class DatasetBuilder:
@@ -69,6 +77,7 @@ class DatasetBuilder:
 
         units = corpus.units(fixed_tokenizer)
         selections = {source: corpus.selection(source, units) for source in corpus.files}
+        examples_record = self._describe_examples(units, fixed_tokenizer)
 
         used_tokenizer, duplicates = self._survey(units, selections, fixed_tokenizer)
         (self.folder / tokenizer.FILE).write(used_tokenizer.definition.encode())
@@ -91,7 +100,8 @@ class DatasetBuilder:
         for source, selection in selections.items():
             final_shards += self._finish_source(source, selection, packed, used_tokenizer)
         self._warn_of_counts(packed)
-        return self._publish(final_shards, used_tokenizer)
+        self._warn_of_example_splits(selections, final_shards)
+        return self._publish(final_shards, used_tokenizer, examples_record)
 
     def _unpack_archives(self) -> None:
         packed = self.corpus.archives
@@ -113,6 +123,38 @@ class DatasetBuilder:
             say(
                 f"This tokenizer takes the slow path, through `tokenizers`, because {fixed_tokenizer.slow_path_reason}."
             )
+
+    def _describe_examples(self, units: list[Unit], fixed_tokenizer: Tokenizer | None) -> dict[str, Any]:
+        """The manifest's keys about examples. A plain corpus has none."""
+        readings = {unit.source: unit.reading for unit in units if unit.reading.reads_examples}
+        kinds = {source: "chats" if reading.chat else "pairs" for source, reading in readings.items()}
+        layout = next((reading.chat for reading in readings.values() if reading.chat), None)
+        if layout is None:
+            if self.settings.chat_template:
+                raise UserError(
+                    "data.chat_template applies to nothing, since the corpus has no chats and no data.prompt_field. "
+                    "Leave it out, or name the field that holds the messages in data.field."
+                )
+            return {"examples": kinds} if kinds else {}
+
+        note = example_sources.describe_template(self.settings, fixed_tokenizer)
+        say(note)
+        self.corpus.notes.append(note)
+        return {"examples": kinds, "chat_template": asdict(layout.template)}
+
+    def _warn_of_example_splits(self, selections: dict[str, Selection], final_shards: list[Shard]) -> None:
+        for source, selection in selections.items():
+            corpus = f"The corpus {source}" if source else "The corpus"
+            if not selection.by_prompt:
+                self._warn(
+                    f"{corpus} has only a few different prompts, so all of them are trained on. Its held-out examples "
+                    "have those prompts too, with other responses."
+                )
+            example_shards = [shard for shard in final_shards if shard.source == source and shard.scored_tokens]
+            fractions = {"validation": self.settings.validation_fraction, "test": self.settings.test_fraction}
+            for split, fraction in fractions.items():
+                if example_shards and fraction and all(shard.split != split for shard in example_shards):
+                    self._warn(f"{corpus} has too few different examples to hold any out for the {split} split.")
 
     def _warn_of_counts(self, packed: list[Shard]) -> None:
         lost_bytes = self.counts[packing.LOST_BYTES]
@@ -137,6 +179,9 @@ class DatasetBuilder:
         learns_bpe = fixed_tokenizer is None and settings.tokenizer == "bpe"
         learns_alphabet = fixed_tokenizer is None and settings.tokenizer == "char"
         budgets = survey.sample_budgets(units, settings.tokenizer_sample) if learns_bpe else {}
+        # Only held-out files can share a prompt with the training files unnoticed. Hashes keep all others apart.
+        compares_prompts = any(unit.reading.reads_examples and unit.split != "train" for unit in units)
+        with_prompts = {unit.name for unit in units if compares_prompts and unit.reading.reads_examples}
         tasks = [
             SurveyTask(
                 unit=unit,
@@ -144,21 +189,32 @@ class DatasetBuilder:
                 sample_budget=budgets.get(unit.name, 0),
                 collect_alphabet=learns_alphabet,
                 collect_fingerprints=settings.deduplicate,
+                collect_prompts=unit.name in with_prompts,
                 max_characters=survey.MAX_SAMPLED_CHARACTERS if self.corpus.has_grown_units else None,
             )
             for unit in units
-            if settings.deduplicate or learns_alphabet or unit.name in budgets
+            if settings.deduplicate or learns_alphabet or unit.name in budgets or unit.name in with_prompts
         ]
 
         sample = PassageSample(settings.tokenizer_sample)
         alphabet: set[str] = set()
         fingerprints = {}
+        prompts: dict[str, array] = {}
         results = self._map(survey.survey_unit, tasks, label="Reading", local_below_bytes=LOCAL_SURVEY_BYTES)
         for task, result in zip(tasks, results, strict=True):
             alphabet |= result.alphabet
             fingerprints[task.unit.name] = result.fingerprints
             for passage in result.passages:
                 sample.add(passage)
+            for split, hashes in result.prompts.items():
+                prompts.setdefault(split, array("Q")).extend(hashes)
+
+        for split, leaked in survey.count_leaked_prompts(prompts).items():
+            if leaked:
+                self._warn(
+                    f"The training files hold the prompts of {leaked:,} of the {len(prompts[split]):,} examples in the "
+                    f"{split} split, so its loss says less about unseen prompts."
+                )
 
         if fixed_tokenizer is not None:
             used_tokenizer = fixed_tokenizer
@@ -255,7 +311,9 @@ class DatasetBuilder:
     def _nonzero_counts(self) -> dict[str, int]:
         return {description: count for description, count in self.counts.items() if count > 0}
 
-    def _publish(self, final_shards: list[Shard], used_tokenizer: Tokenizer) -> Dataset:
+    def _publish(
+        self, final_shards: list[Shard], used_tokenizer: Tokenizer, examples_record: dict[str, Any]
+    ) -> Dataset:
         """Remove the shards that were cut or are not needed, and write the manifest."""
         self.fence.check()
         final_files = {self.folder / shard.path for shard in final_shards}
@@ -277,6 +335,7 @@ class DatasetBuilder:
             warnings=self.warnings,
             reading=1 if self.corpus.as_first_release else READING,
             **({"commits": commits} if commits else {}),
+            **examples_record,
         )
         for folder in (packing.RECEIPTS_FOLDER, UNPACKED_FOLDER):
             (self.folder / folder).remove()

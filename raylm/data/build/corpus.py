@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from raylm.data.build import first_release
+from raylm.data.build import example_sources, first_release
 from raylm.data.build.pins import Pins
 from raylm.data.build.selection import Selection
 from raylm.data.dataset import HELD_OUT_SPLITS, SPLITS
@@ -154,6 +154,7 @@ class Corpus:
         work_units: list[Unit] = []
         for name, source in self.settings.sources().items():
             reading = self._reading(source, fixed_tokenizer)
+            reading = example_sources.with_examples(reading, self.files_of(name), self.settings, fixed_tokenizer)
             for split, split_files in self.files[name].items():
                 for spans, size in units.cut(split_files, reading, self.unit_bytes):
                     unit_name = f"{len(work_units):06}"
@@ -166,6 +167,7 @@ class Corpus:
         cuts_at_word_ends = fixed_tokenizer is None or fixed_tokenizer.cuts_at_word_ends
         reading = Reading(
             **source.model_dump(include={"format", "field", "encoding", "separator", "delimiter", "quoting", "header"}),
+            prompt_fields=tuple(_as_list(source.prompt_field)),
             skip_bad=settings.bad_records == "skip",
             in_pieces=cuts_at_word_ends and not settings.deduplicate,  # Only whole documents can be compared.
             as_first_release=self.as_first_release,

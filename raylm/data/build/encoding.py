@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raylm.data.example_encoding import encode_examples
+from raylm.data.examples import Example
 from raylm.data.read.records import Document
 from raylm.data.tokenizer import Tokenizer
 
@@ -19,9 +21,10 @@ Batch = list[tuple[str, Document]]  # Each document comes with its split.
 class EncodedDocument(NamedTuple):
     split: str
     ids: np.ndarray
-    ends: bool  # As in `Document`.
+    ends: bool  # Whether the end id has yet to follow. An example has its end already.
     text_bytes: int
     lost_bytes: int  # How many of `text_bytes` the ids do not give back.
+    is_scored: np.ndarray | None = None  # [ids] bool, for an example.
 
 
 def encode(documents: Iterable[tuple[str, Document]], tokenizer: Tokenizer, threads: int) -> Iterator[EncodedDocument]:
@@ -57,10 +60,16 @@ def _batches(documents: Iterable[tuple[str, Document]]) -> Iterator[Batch]:
 
 def _encode_batch(batch: Batch, tokenizer: Tokenizer) -> list[EncodedDocument]:
     texts = [document.content for _, document in batch if isinstance(document.content, str)]
-    encoded_texts = _encode_texts(texts, tokenizer)
+    encoded_texts = tokenizer.encode_each(texts)
+    examples = [document.content for _, document in batch if isinstance(document.content, Example)]
+    encoded_examples = iter(encode_examples(examples, tokenizer))
     encoded = []
     for split, document in batch:
         content = document.content
+        if isinstance(content, Example):
+            ids, is_scored, text_bytes, lost_bytes = next(encoded_examples)
+            encoded.append(EncodedDocument(split, ids, False, text_bytes, lost_bytes, is_scored))
+            continue
         if isinstance(content, str):
             ids, lost_bytes = next(encoded_texts)
             # `isascii` takes constant time, and saves encoding a copy of the text just to measure it.
@@ -70,12 +79,3 @@ def _encode_batch(batch: Batch, tokenizer: Tokenizer) -> list[EncodedDocument]:
             text_bytes = int(tokenizer.byte_lengths[ids].sum())
         encoded.append(EncodedDocument(split, ids, document.ends, text_bytes, lost_bytes))
     return encoded
-
-
-def _encode_texts(texts: list[str], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, int]]:
-    """The ids and the lost bytes of each text."""
-    encoded = tokenizer.encode_batch(texts)
-    start = 0
-    for length, lost_bytes in zip(encoded.lengths.tolist(), encoded.lost_bytes.tolist(), strict=True):
-        yield encoded.ids[start : start + length], lost_bytes
-        start += length

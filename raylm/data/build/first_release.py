@@ -11,7 +11,7 @@ from raylm.data.dataset import HELD_OUT_SPLITS
 from raylm.settings.config import PATH_SETTINGS, Source
 from raylm.storage import Place
 
-_LATER_SETTINGS = {"format", "delimiter", "quoting", "header", "subset", "find_splits", "prompt_field"}
+_LATER_SETTINGS = {"format", "delimiter", "quoting", "header", "subset", "find_splits"}
 
 
 def key_settings(settings: dict[str, Any]) -> dict[str, Any]:

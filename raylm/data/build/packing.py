@@ -71,6 +71,7 @@ class _ShardBuffer:
         self.lost_bytes = 0
         self._end = np.array([end_id], np.uint32)
         self._arrays: list[np.ndarray] = []
+        self._masks: list[np.ndarray] = []  # For examples: which of their ids are scored.
         self._offsets = [0]
 
     def add(self, document: EncodedDocument) -> None:
@@ -78,13 +79,16 @@ class _ShardBuffer:
         self.lost_bytes += document.lost_bytes
         self._arrays.append(document.ids)
         self.token_count += len(document.ids)
+        if document.is_scored is not None:
+            self._masks.append(document.is_scored)
         if document.ends:
             self._arrays.append(self._end)
             self.token_count += 1
         self._offsets.append(self.token_count)
 
     def data(self) -> ShardData:
-        return ShardData(np.concatenate(self._arrays), np.array(self._offsets))
+        is_scored = np.concatenate(self._masks) if self._masks else None
+        return ShardData(np.concatenate(self._arrays), np.array(self._offsets), is_scored)
 
 
 def pack_unit(task: PackTask) -> Receipt:
@@ -105,7 +109,7 @@ def pack_unit(task: PackTask) -> Receipt:
     for split in sorted(buffers):
         _write_shard(task, split, buffers.pop(split), receipt)
 
-    stored = {"task": task.digest(), "shards": [asdict(shard) for shard in receipt.shards], "counts": receipt.counts}
+    stored = {"task": task.digest(), "shards": [shard.entry() for shard in receipt.shards], "counts": receipt.counts}
     (task.folder / RECEIPTS_FOLDER / f"{task.unit.name}.json").write_json(stored)
     return receipt
 

@@ -3,11 +3,16 @@
 A data set's folder in the cache is named by a hash of the settings that determine its shards, and of each file's path,
 size and modification time. So a change to any of those prepares the data again, and nothing else does. On the hub, a
 file's hash stands for its time, so a commit that leaves the corpus's files alone prepares nothing.
+
+Only reading a corpus shows whether it holds chats, so their template cannot be part of that hash. If the folder turns
+out to hold chats in another template, a second folder is used, whose hash includes the template.
 """
 
+from dataclasses import asdict
+
 from raylm.data import tokenizer
-from raylm.data.build import doubts, first_release
-from raylm.data.build.builder import DatasetBuilder, Mapper, shard_settings
+from raylm.data.build import doubts, example_sources, first_release
+from raylm.data.build.builder import EXAMPLE_SETTINGS, DatasetBuilder, Mapper, shard_settings
 from raylm.data.build.corpus import Corpus
 from raylm.data.build.pins import without_commit
 from raylm.data.dataset import FOLDER_NAME_DIGITS, MANIFEST, READING, VERSION, Dataset
@@ -36,19 +41,42 @@ def prepare(
         return dataset
 
     corpus, fixed_tokenizer, folder = _locate_in_cache(settings, model_tokenizer, as_first_release)
+    dataset, is_new = _find_or_build(folder, corpus, fixed_tokenizer, mapper)
+    other_folder = _folder_for_other_template(dataset, settings, fixed_tokenizer)
+    if other_folder:
+        dataset, is_new = _find_or_build(other_folder, corpus, fixed_tokenizer, mapper)
+    return dataset if is_new else _reused(dataset, corpus)
+
+
+def _find_or_build(
+    folder: Place, corpus: Corpus, fixed_tokenizer: Tokenizer | None, mapper: Mapper
+) -> tuple[Dataset, bool]:
+    """The data set in this folder of the cache, and whether it had to be built."""
     dataset, _ = _check_cached(folder)
     if dataset is not None:
-        return _reused(dataset, corpus)
+        return dataset, False
 
     with locked_in_turn(folder) as fence:
         # Another job may have built it while this one waited for the lock.
         dataset, damaged_file = _check_cached(folder)
         if dataset is not None:
-            return _reused(dataset, corpus)
+            return dataset, False
         if damaged_file:
             warn(f"{folder / damaged_file} is damaged. Preparing the data again.")
             (folder / MANIFEST).remove()
-        return DatasetBuilder(corpus, fence, mapper).build(fixed_tokenizer)
+        return DatasetBuilder(corpus, fence, mapper).build(fixed_tokenizer), True
+
+
+def _folder_for_other_template(
+    dataset: Dataset, settings: DataSettings, fixed_tokenizer: Tokenizer | None
+) -> Place | None:
+    """Where these settings' data set belongs, if `dataset` holds their chats in another template."""
+    if dataset.chat_template is None:
+        return None
+    wanted = example_sources.chosen_template(settings, fixed_tokenizer)
+    if wanted == dataset.chat_template:
+        return None
+    return dataset.place.parent / digest([dataset.place.name, asdict(wanted)])[:FOLDER_NAME_DIGITS]
 
 
 def _reused(dataset: Dataset, corpus: Corpus) -> Dataset:
@@ -68,8 +96,10 @@ def find_prepared(settings: DataSettings, model_tokenizer: Tokenizer | None = No
     dataset = _dataset_at_path(settings)
     if dataset is not None:
         return dataset
-    _, _, folder = _locate_in_cache(settings, model_tokenizer, as_first_release=False)
-    return Dataset.at(folder)
+    _, fixed_tokenizer, folder = _locate_in_cache(settings, model_tokenizer, as_first_release=False)
+    dataset = Dataset.at(folder)
+    other_folder = _folder_for_other_template(dataset, settings, fixed_tokenizer) if dataset else None
+    return Dataset.at(other_folder) if other_folder else dataset
 
 
 def tokenizer_for(settings: DataSettings, as_first_release: bool = False) -> Tokenizer | None:
@@ -94,6 +124,9 @@ def _dataset_at_path(settings: DataSettings) -> Dataset | None:
         return None
     if settings.validation_path or settings.test_path:
         raise UserError(f"{dataset.place} is a prepared data set with its own splits. Give only data.path.")
+    for key in EXAMPLE_SETTINGS:
+        if getattr(settings, key) and getattr(settings, key) != dataset.manifest.get("settings", {}).get(key):
+            raise UserError(f"{dataset.place} was prepared without this data.{key}. Leave it out, or give the corpus.")
     damaged_file = dataset.first_damage()
     if damaged_file:
         raise dataset.damaged(damaged_file)

@@ -18,6 +18,7 @@ from raylm.data import shards
 from raylm.data.build.selection import Selection
 from raylm.data.shards import Shard, ShardData
 from raylm.data.tokenizer import Tokenizer
+from raylm.errors import UserError
 from raylm.storage import Place
 
 MIN_TAIL_TOKENS = 2  # One input and one target.
@@ -40,6 +41,8 @@ class ShardSlicer:
     def apply_limit_and_tails(self, selection: Selection, max_tokens: int | None) -> list[Shard]:
         """The shards that replace the training shards: those of the held-out tails, and what is left to train on."""
         total_tokens = sum(shard.tokens for shard in self.train_shards)
+        if self.train_shards[0].scored_tokens is not None:
+            return self._whole_examples(max_tokens or total_tokens)
         kept_tokens = total_tokens
         if max_tokens and total_tokens > max_tokens:
             kept_tokens = max(1, max_tokens - 1)  # This leaves room for the end id of the document that is cut.
@@ -58,6 +61,26 @@ class ShardSlicer:
         if stop == total_tokens:
             return [*tail_shards, *self.train_shards]
         return tail_shards + self._slice(0, stop, "train")
+
+    def _whole_examples(self, max_tokens: int) -> list[Shard]:
+        """The first examples that fit into `max_tokens` together. Examples are never cut here, and have no tails."""
+        kept = []
+        room = max_tokens
+        for shard in self.train_shards:
+            if shard.tokens > room:
+                offsets = shards.read(self.folder / shard.path).offsets
+                stop = int(offsets[offsets <= room][-1])
+                if stop:
+                    kept.append(self._write_part(shard, 0, stop, "train", close_document=False))
+                break
+            kept.append(shard)
+            room -= shard.tokens
+        if not kept:
+            raise UserError(f"data.max_tokens={max_tokens} is less than the first example has. Raise it.")
+
+        dropped = sum(shard.tokens for shard in self.train_shards) - sum(shard.tokens for shard in kept)
+        self.counts["tokens dropped by data.max_tokens"] += dropped
+        return kept
 
     def _find_boundary(self, target: int, tolerance: int) -> int:
         """A position to cut at: a document's end within `tolerance` of `target`, or else the next character's start."""
@@ -117,7 +140,7 @@ class ShardSlicer:
 
         return shards.write(
             self.folder,
-            ShardData(tokens, offsets),
+            ShardData(tokens, offsets, None if original.is_scored is None else original.is_scored[start:stop]),
             name=f"{shard.name}-cut",
             split=split,
             source=shard.source,

@@ -1,11 +1,14 @@
 """A first pass over the corpus, for what must be known before any of it is tokenized.
 
 It collects a sample of text to train BPE on, the alphabet for a character tokenizer, or a fingerprint of each document
-to find duplicates. Each work unit is surveyed on its own, and the results are then combined.
+to find duplicates. If held-out examples have files of their own, it also collects a hash of each prompt, to find those
+that are trained on too. Each work unit is surveyed on its own, and the results are then combined.
 """
 
 import heapq
+import itertools
 import math
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raylm.data.build.selection import Selection, fingerprint, hash64
+from raylm.data.build.selection import Selection, fingerprint, hash64, prompt_hash
+from raylm.data.examples import Example
 from raylm.data.read.units import Unit
 from raylm.data.word_ends import WORD_END
 
@@ -58,6 +62,7 @@ class SurveyTask:
     sample_budget: int  # In characters of training text. Zero asks for no sample.
     collect_alphabet: bool
     collect_fingerprints: bool
+    collect_prompts: bool = False
     max_characters: int | None = None  # If only a sample is wanted, it is drawn from this much of the unit's start.
 
 
@@ -68,6 +73,7 @@ class SurveyResult:
     passages: list[Passage]
     alphabet: set[str]  # Of all splits.
     fingerprints: bytearray  # FINGERPRINT_BYTES for each document.
+    prompts: dict[str, array]  # The hash of each example's prompt, by split.
 
 
 def survey_unit(task: SurveyTask) -> SurveyResult:
@@ -75,8 +81,10 @@ def survey_unit(task: SurveyTask) -> SurveyResult:
     sample = PassageSample(task.sample_budget)
     alphabet: set[str] = set()
     fingerprints = bytearray()
+    prompts: dict[str, array] = {}
     position = 0
-    needs_whole_unit = task.collect_alphabet or task.collect_fingerprints or task.max_characters is None
+    collects_all = task.collect_alphabet or task.collect_fingerprints or task.collect_prompts
+    needs_whole_unit = collects_all or task.max_characters is None
     characters_left = math.inf if needs_whole_unit else task.max_characters or 0
     for split, document in task.selection.documents(task.unit, Counter()):
         if characters_left <= 0:
@@ -85,13 +93,17 @@ def survey_unit(task: SurveyTask) -> SurveyResult:
         characters_left -= len(content)
         if task.collect_fingerprints:
             fingerprints += fingerprint(content, FINGERPRINT_BYTES)
+        if task.collect_prompts and isinstance(content, Example):
+            prompts.setdefault(split, array("Q")).append(prompt_hash(content))
+
+        texts = content.texts if isinstance(content, Example) else [content] if isinstance(content, str) else []
         if task.collect_alphabet:
-            alphabet.update(content)
-        if task.sample_budget and split == "train" and isinstance(content, str):
-            for text in _split_into_passages(content):
+            alphabet.update(*texts)
+        if task.sample_budget and split == "train":
+            for text in itertools.chain.from_iterable(map(_split_into_passages, texts)):
                 position += 1
                 sample.add(Passage(priority=hash64(text), unit_name=task.unit.name, position=position, text=text))
-    return SurveyResult(sample.passages, alphabet, fingerprints)
+    return SurveyResult(sample.passages, alphabet, fingerprints, prompts)
 
 
 def _split_into_passages(text: str) -> Iterator[str]:
@@ -160,3 +172,9 @@ def find_duplicates(units: Sequence[Unit], fingerprints: dict[str, bytearray]) -
 
     unit_ends = np.cumsum([len(fingerprints[name]) // FINGERPRINT_BYTES for name in names])
     return dict(zip(names, np.split(is_duplicate, unit_ends[:-1]), strict=True))
+
+
+def count_leaked_prompts(prompts: dict[str, array]) -> dict[str, int]:
+    """For each held-out split, how many of its examples have a prompt that is trained on too."""
+    trained = prompts.get("train", [])
+    return {split: int(np.isin(hashes, trained).sum()) for split, hashes in prompts.items() if split != "train"}

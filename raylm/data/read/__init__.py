@@ -5,7 +5,7 @@ Reading has three stages, with a module for each:
 1. `files` finds the files that a path means, with the help of `listing`, `archives` and `folder_rules`. `splits` then
    tells the training files from held-out ones, with the help of `cards`.
 2. `units` cuts those files into work units, which can be read in parallel.
-3. `documents` reads a work unit and checks each record. Start there.
+3. `documents` reads a work unit and checks each record. Start there. `example_records` handles those with a prompt.
 
 `formats` has one module for each file format. They build on `inputs` (what a reader is given), `records` (what it
 yields), `fields` (finding `data.field`), `decoding` (bytes to text) and `byte_ranges` (splitting a large file).

@@ -4,15 +4,19 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from raylm.data.examples import Example
+from raylm.data.messages import looks_like_chat
 from raylm.data.read import byte_ranges, listing
 from raylm.data.read.decoding import line_at
+from raylm.data.read.example_records import as_example
 from raylm.data.read.formats import FORMATS
 from raylm.data.read.inputs import File, Reading, Span, TokenIds
-from raylm.data.read.records import SKIPPED_BYTES, BadRecord, Document, UnreadableFile
+from raylm.data.read.records import SKIPPED_BYTES, BadRecord, Document, Fields, UnreadableFile
 from raylm.data.read.units import Unit
 from raylm.errors import UserError
 from raylm.storage import not_visible
@@ -49,7 +53,12 @@ def _read_span(span: Span, reading: Reading, counts: Counter[str]) -> Iterator[D
         for number, value in file_format.read(span, reading, counts):
             document = value if isinstance(value, Document) else Document(value)
             is_piece = document.head is not None
-            content = _checked_content(document.content, reading)
+            content: str | np.ndarray | Example | BadRecord | None
+            if isinstance(value, Fields):
+                content = as_example(value, reading, partial(_checked_content, reading=reading), counts)
+            else:
+                content = _checked_content(document.content, reading)
+
             if isinstance(content, BadRecord):
                 if not reading.skip_bad:
                     raise UserError(
@@ -58,7 +67,11 @@ def _read_span(span: Span, reading: Reading, counts: Counter[str]) -> Iterator[D
                 counts[f"records skipped: {content.kind}"] += 1
                 counts[SKIPPED_BYTES] += content.size
                 if is_piece:  # The other pieces are kept, and this one may be the piece that ends their document.
-                    yield document._replace(content=document.content[:0])
+                    yield document._replace(content=value.content[:0])
+            elif isinstance(content, Example):
+                yield Document(content)
+            elif content is None:
+                continue
             elif is_piece:
                 yield document._replace(content=content)
             else:
@@ -101,7 +114,9 @@ def _as_text(value: Any) -> str | BadRecord:
     if value is None:
         return ""
     hint = ""
-    if isinstance(value, list):
+    if looks_like_chat([value]) or looks_like_chat(value):
+        hint = " (a source is read as chats only if most of its first records are chats)"
+    elif isinstance(value, list):
         hint = " (for token ids, name the tokenizer that made them, or set data.tokenizer=none)"
     elif isinstance(value, dict):
         hint = " (a dot in data.field reaches inside it)"

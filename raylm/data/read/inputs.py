@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple, cast
 
+from raylm.data.chat_template import ChatLayout
 from raylm.storage import Place
 from raylm.storage.remote import RemoteFile
 
@@ -98,3 +99,6 @@ class Reading:
     in_pieces: bool = False  # Whether a long text may be cut at word ends. The tokenizer must give the same ids then.
     # Read as release 0.1.0 did, mistakes included. See `raylm.data.build.first_release`.
     as_first_release: bool = False
+    reads_examples: bool = False  # Each record is a prompt with its response, or a chat, and not a document.
+    prompt_fields: tuple[str, ...] = ()  # The fields that are read before `field`, in order.
+    chat: ChatLayout | None = None  # What lays the examples out, if they are chats.

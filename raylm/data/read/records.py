@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raylm.data.examples import Example
+
 # A record is held in memory whole. A text file that is one document has no limit if it may be read in pieces.
 MAX_RECORD_CHARACTERS = 256 << 20
 HEAD_CHARACTERS = 1 << 16  # The hash of this many characters from its start decides which split a document joins.
@@ -16,9 +18,16 @@ HEAD_CHARACTERS = 1 << 16  # The hash of this many characters from its start dec
 class Document(NamedTuple):
     """A document, or one piece of a document that is too long to hold at once."""
 
-    content: str | np.ndarray  # Text or token ids.
+    content: str | np.ndarray | Example  # Text, token ids, or several fields. An example is never in pieces.
     head: str | np.ndarray | None = None  # For a piece, the first `HEAD_CHARACTERS` of its document. Otherwise None.
     ends: bool = True  # False for every piece but the last.
+
+
+class Fields(NamedTuple):
+    """The values of a record that is read as an example. They are not checked yet."""
+
+    prompts: tuple[Any, ...]  # One for each name in `data.prompt_field`.
+    value: Any  # That of `data.field`.
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,8 @@ class BadRecord:
 
 
 # A record is its line or row number, counted from 1, and its value. Lines count from the start of the span, and rows
-# from the start of the file. The value is one that `data.field` leads to, a `BadRecord`, or a `Document` for a piece.
+# from the start of the file. The value is one that `data.field` leads to, a `BadRecord`, a `Document` for a piece,
+# or `Fields` for an example.
 Record = tuple[int, Any]
 
 SKIPPED_BYTES = "bytes skipped by data.bad_records"  # A key of the counts.

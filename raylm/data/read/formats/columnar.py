@@ -1,4 +1,4 @@
-"""What the Parquet and Arrow readers share: opening the file, choosing the column and reading record batches."""
+"""What the Parquet and Arrow readers share: opening the file, choosing the columns and reading record batches."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -30,12 +30,19 @@ def open_table(file: File) -> Iterator[BinaryIO]:
             raise UserError(f"{file.place} is not a whole {file.format} file ({error}). Fetch it again.") from None
 
 
-def find_column(file: File, schema: pa.Schema, field: str) -> str:
+def find_columns(file: File, schema: pa.Schema, reading: Reading) -> list[str]:
+    """The columns that hold `data.field` and `data.prompt_field`, each once."""
+    columns = [_find_column(file, schema, reading.field, "data.field")]
+    columns += [_find_column(file, schema, field, "data.prompt_field") for field in reading.prompt_fields]
+    return list(dict.fromkeys(columns))
+
+
+def _find_column(file: File, schema: pa.Schema, field: str, setting: str) -> str:
     """The column that holds `field`. For "meta.body", that may be the struct column "meta"."""
     outer_field = field.partition(".")[0]
     column = find_name(schema.names, field) or find_name(schema.names, outer_field)
     if column is None:
-        raise UserError(f"{file.place}: {missing_field_message(field, schema.names)}.")
+        raise UserError(f"{file.place}: {missing_field_message(field, schema.names, setting)}.")
     return column
 
 
@@ -44,9 +51,10 @@ def read_batches(
 ) -> Iterator[Record]:
     row = rows_before
     for batch in batches:
-        column = find_column(file, batch.schema, reading.field)
+        columns = find_columns(file, batch.schema, reading)
         for start in range(0, len(batch), BATCH_ROWS):
-            for cell in batch.column(column).slice(start, BATCH_ROWS).to_pylist():
+            cells_by_column = [batch.column(column).slice(start, BATCH_ROWS).to_pylist() for column in columns]
+            for cells in zip(*cells_by_column, strict=True):
                 row += 1
-                for value in field_values({column: cell}, reading):
+                for value in field_values(dict(zip(columns, cells, strict=True)), reading):
                     yield row, value

@@ -15,7 +15,7 @@ from raylm.data.read.decoding import text_blocks
 from raylm.data.read.formats import table_layout
 from raylm.data.read.formats.table_layout import NUMBER, Row, TableLayout, is_blank
 from raylm.data.read.inputs import Reading, Span
-from raylm.data.read.records import BadRecord, Record, UnreadableFile
+from raylm.data.read.records import BadRecord, Fields, Record, UnreadableFile
 
 NO_DELIMITER = "\uffff"  # The csv module needs some delimiter, and Unicode reserves this one as a noncharacter.
 PUNCTUATION = ",;"  # Unlike a tab or a bar, these delimiters are common in text.
@@ -40,6 +40,7 @@ def _read(span: Span, reading: Reading, counts: Counter[str], usual_delimiter: s
         return
 
     layout = table_layout.find(first_lines, reading, usual_delimiter)
+    prompt_columns = table_layout.prompt_columns(layout, reading)
     heading = first_lines[: layout.header_line]
     counts["title lines above a header passed over"] += sum(bool(line.strip(" \t\r\n,;")) for line in heading[:-1])
 
@@ -56,8 +57,12 @@ def _read(span: Span, reading: Reading, counts: Counter[str], usual_delimiter: s
             continue
         if layout.header_line and len(row) > 1 and row == layout.names:
             counts["repeated headers passed over"] += 1
+            continue
+        cell = _cell(row, row_lines, layout)
+        if reading.reads_examples and not isinstance(cell, BadRecord):
+            yield line, Fields(tuple(row[column] for column in prompt_columns), cell)
         else:
-            yield line, _cell(row, row_lines, layout)
+            yield line, cell
 
 
 def _rows(

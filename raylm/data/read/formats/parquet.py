@@ -1,4 +1,4 @@
-"""Parquet. Only the column of `data.field` is read, and a large file is split between its row groups."""
+"""Parquet. Only the columns that the settings name are read, and a large file is split between its row groups."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,13 +13,13 @@ from raylm.data.read.records import Record
 def read(span: Span, reading: Reading, counts: Counter[str]) -> Iterator[Record]:
     with columnar.open_table(span.file) as stream:
         table = pq.ParquetFile(stream)
-        column = columnar.find_column(span.file, table.schema_arrow, reading.field)
+        columns = columnar.find_columns(span.file, table.schema_arrow, reading)
         end = table.num_row_groups if span.end is None else span.end
         rows_before = sum(table.metadata.row_group(group).num_rows for group in range(span.start))
         batches = (
             batch
             for group in range(span.start, end)
-            for batch in table.iter_batches(columnar.BATCH_ROWS, [group], columns=[column], use_threads=False)
+            for batch in table.iter_batches(columnar.BATCH_ROWS, [group], columns=columns, use_threads=False)
         )
         yield from columnar.read_batches(span.file, batches, reading, rows_before)
 

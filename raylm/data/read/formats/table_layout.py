@@ -35,6 +35,18 @@ def find(lines: list[str], reading: Reading, usual_delimiter: str) -> TableLayou
     return _with_header(lines, reading, delimiters)
 
 
+def prompt_columns(layout: TableLayout, reading: Reading) -> list[int]:
+    """The index in `layout.names` of each name in `data.prompt_field`."""
+    columns = []
+    for field in reading.prompt_fields:
+        name = find_name(layout.names, field)
+        if name is None:
+            problem = missing_field_message(field, layout.names, "data.prompt_field")
+            raise UnreadableFile(max(1, layout.header_line), f"{problem}.")
+        columns.append(layout.names.index(name))
+    return columns
+
+
 def parse_rows(lines: list[str], delimiter: str, reading: Reading) -> list[Row]:
     """Parse leniently, only to look at the rows."""
     return list(csv.reader(lines, delimiter=delimiter, quoting=quoting_mode(reading)))
