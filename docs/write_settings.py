@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from raylm.settings import config, families, parsing, sampling, section, space
+from raylm.settings import config, families, parsing, sampling, section, space, study
 from raylm.settings.section import Section
 
 INTRODUCTION = """# Settings
@@ -25,7 +25,8 @@ raylm plan mine.yaml optim.lr=2e-3 train.tokens=1e7 "optim.betas=[0.9, 0.99]"
 ```
 
 An unknown key is an error that suggests the nearest one. `null` unsets a key. An override of `train.steps`,
-`train.tokens` or `train.epochs` replaces the recipe's length. Relative paths start at the current folder.
+`train.tokens`, `train.epochs` or `train.flops` replaces the recipe's length. Relative paths start at the
+current folder.
 
 `--key=value` and `--key value` mean the same as `key=value`. A number may be written as `1e9`, or with `k`, `M`, `B` or
 `T`, as in `train.tokens=2.5B`. In a file, `0100` is 100, a key is always text, and `yes` is not a number. A section
@@ -67,6 +68,9 @@ These lie far above real use. A value past one is refused at once, since it woul
 | A model's parameters, as estimated from its settings | {families.MAX_PARAMETERS:,} |
 | A sweep's grid points; its trials; its seeds | {space.MAX_GRID_POINTS:,}; {space.MAX_TRIALS:,}; {space.MAX_SEEDS:,} |
 | The listed values of a searched key; ASHA's rungs | {space.MAX_LISTED_VALUES:,}; {space.MAX_RUNGS:,} |
+| A comparison's budgets; its seeds; its candidates times sizes times budgets | \
+{study.MAX_BUDGETS:,}; {study.MAX_SEEDS:,}; {study.MAX_CELLS:,} |
+| `compare.lr_trials`, `compare.lr_extensions`; `compare.lr_factor` | {study.MAX_RATES:,}; {study.MAX_RATE_FACTOR:,} |
 | `--max-tokens`, `--top-k`; `--gap`, `--block`, `--passes` | {sampling.MAX_TOKENS:,}; {sampling.MAX_MASKS:,} |
 | `--repetition-penalty`, and its inverse | {sampling.MAX_PENALTY:,.0f} |
 | Any other count; any other number | {section.MAX_COUNT:g}; {section.MAX_NUMBER:g} |
@@ -86,6 +90,7 @@ SECTIONS: dict[str, type[Section]] = {
     "`model` of a subclass of a built-in family": families.SubclassSettings,
     "`sweep` in a space": space.SweepSettings,
     "`search.KEY` in a space": space.Dimension,
+    "`compare`": study.CompareSettings,
     "Generation": sampling.Sampling,
     "Generation by a denoiser": sampling.Filling,
 }

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
         batch,
         cache,
         check,
+        compare,
         evaluate,
         export,
         load,
@@ -40,8 +41,8 @@ if TYPE_CHECKING:
 # Each public name is imported from its module on first use, so that `import raylm` does not wait for torch.
 _NAMES_BY_MODULE = {
     "raylm.api": [
-        "batch", "cache", "check", "evaluate", "export", "load", "plan", "prepare", "pretrain", "report", "status",
-        "stop", "sweep",
+        "batch", "cache", "check", "compare", "evaluate", "export", "load", "plan", "prepare", "pretrain",
+        "report", "status", "stop", "sweep",
     ],
     "raylm.settings.config": ["Config"],
     "raylm.data.dataset": ["Dataset"],
@@ -60,8 +61,8 @@ _NAMES_BY_MODULE = {
 __all__ = [
     "Batch", "Cache", "Check", "Comparison", "Config", "Dataset", "Diverged", "Family", "Group", "Model", "Outcome",
     "Plan", "RaylmError", "Run", "Sampling", "ScalingLaw", "Stopped", "StorageError", "UserError", "Vocabulary",
-    "batch", "cache", "check", "evaluate", "export", "fit_scaling", "load", "plan", "prepare", "pretrain", "quiet",
-    "report", "status", "stop", "sweep",
+    "batch", "cache", "check", "compare", "evaluate", "export", "fit_scaling", "load", "plan", "prepare", "pretrain",
+    "quiet", "report", "status", "stop", "sweep",
 ]  # fmt: skip
 
 

@@ -29,8 +29,10 @@ if TYPE_CHECKING:
     from raylm.drivers.check.findings import Check
     from raylm.drivers.planning import Plan
     from raylm.results.cache import CacheTable
+    from raylm.results.comparison.result import Comparison
     from raylm.results.model import Model
     from raylm.results.status_table import StatusTable
+    from raylm.settings.study import Candidate
 
 Path = str | os.PathLike[str]
 
@@ -155,6 +157,31 @@ def sweep(space: Path | Mapping[str, Any], *overrides: Override) -> pd.DataFrame
     return driver.sweep(checked_space).frame()
 
 
+def compare(*arguments: Candidate | Override, dry_run: bool = False) -> Comparison:
+    """Train candidates on the same data and budgets, and say which is better. Repeating the call resumes it.
+
+        result = raylm.compare("gpt-tiny", Net, "data.path=corpus/", {"compare.flops": [1e12, 4e12]})
+        print(result.verdict("gpt-tiny", "Net").sentence)
+
+    Args:
+        arguments: The candidates, each a recipe, "file.py:Name" or a class; or one study, as a file or as a mapping
+            with the key "candidates". Overrides apply to all candidates, and `candidates.NAME.KEY` to one.
+        dry_run: Prepare the data and print the cost, but train nothing.
+
+    Returns:
+        The scores and the verdicts. Its `path` is the folder with results.csv, the report and the figure.
+
+    Raises:
+        Stopped: The comparison was asked to stop, by Ctrl-C, SIGTERM or `stop`.
+    """
+    from raylm.settings import study as studies
+
+    study = studies.load(*arguments)
+    from raylm.drivers.compare import driver
+
+    return driver.compare(study, dry_run)
+
+
 def status(*folders: Path | Run) -> StatusTable:
     """Return what each run and sweep in these folders is doing, as a list of dicts. This changes nothing in them.
 
@@ -173,7 +200,7 @@ def status(*folders: Path | Run) -> StatusTable:
 
 
 def stop(run: Path | Run) -> bool:
-    """Ask the run or sweep in this folder to save a checkpoint and stop. This does not wait for it to do so.
+    """Ask the run, sweep or comparison in this folder to save a checkpoint and stop. This does not wait for that.
 
     Returns:
         True if a process is working in the folder, and False if there was nothing to stop.
@@ -182,7 +209,7 @@ def stop(run: Path | Run) -> bool:
     from raylm.storage.lock import LOCK, is_locked
 
     folder = Place.of(_path(run))
-    if not any((folder / name).exists() for name in (LOCK, "run.json", "sweep.json")):
+    if not any((folder / name).exists() for name in (LOCK, "run.json", "sweep.json", "comparison.json")):
         raise UserError(f"{folder} is not a run or sweep folder. Give the path that `raylm pretrain` printed.")
     if not is_locked(folder):
         return False

@@ -67,6 +67,14 @@ def quiet(enabled: bool = True, *, show_results: bool = False) -> AbstractContex
     return restore
 
 
+def without_results() -> AbstractContextManager[object]:
+    """For the length of a `with` block, keep standard output free for results in another form, such as JSON."""
+    restore = ExitStack()
+    restore.callback(setattr, result_console, "quiet", result_console.quiet)
+    result_console.quiet = True
+    return restore
+
+
 def say(message: str, style: str = "") -> None:
     """Print a message about progress, unless the quiet mode is on."""
     progress_console.print(Text(printable(message), style))

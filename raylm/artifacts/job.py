@@ -8,7 +8,7 @@ from typing import Any
 
 from raylm.artifacts.model_folder import ModelFolder
 from raylm.artifacts.run import Run
-from raylm.data.dataset import Dataset
+from raylm.data.dataset import HELD_OUT_SPLITS, Dataset
 from raylm.data.tasks import Tasks
 from raylm.models.blueprint import Blueprint
 from raylm.settings.config import Config
@@ -32,6 +32,8 @@ class Job:
     # Whether other micro-batches would change more than rounding; see `raylm.drivers.micro_batching`.
     depends_on_micro_batches: bool = False
     tasks: Tasks = field(default_factory=Tasks)
+    # The held-out splits that are scored whole when the run ends. A comparison's runs need only one, or neither.
+    final_splits: tuple[str, ...] = HELD_OUT_SPLITS
     fence: Fence | None = None  # Proof that the driver still holds the run folder.
     started_at: float = field(default_factory=time.time)  # When the command began to train this job.
 

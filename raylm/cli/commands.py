@@ -229,6 +229,34 @@ def sweep(
 
 
 @app.command()
+def compare(
+    words: Annotated[
+        list[str],
+        Argument(
+            metavar="CANDIDATE... [key=value]...",
+            help=(
+                "Recipes and classes as file.py:Name, or one study file, followed by settings for all of them, such as "
+                "data.path=corpus/ compare.flops=[1e12,4e12]."
+            ),
+        ),
+    ],
+    dry_run: Annotated[bool, Option("--dry-run", help="Print what it would cost, and train nothing.")] = False,
+    as_json: AsJSON = False,
+) -> None:
+    """Find out which architecture is better at the same budget.
+
+    Each candidate gets the same data and the same search for its learning rate, and is then scored on fresh seeds. Run
+    the command again to resume it, or to add a candidate, a seed or a budget.
+    """
+    if not as_json:
+        api.compare(*words, dry_run=dry_run)
+        return
+    with terminal.without_results():
+        comparison = api.compare(*words, dry_run=dry_run)
+    _print_json(comparison.to_dict())
+
+
+@app.command()
 def status(
     folders: Annotated[
         list[str] | None,
@@ -258,8 +286,8 @@ def status(
 
 
 @app.command()
-def stop(run: Annotated[str, Argument(metavar="RUN", help="A run or sweep folder.")]) -> None:
-    """Ask a run or sweep to save a checkpoint and stop."""
+def stop(run: Annotated[str, Argument(metavar="RUN", help="The folder of a run, a sweep or a comparison.")]) -> None:
+    """Ask a run, a sweep or a comparison to save a checkpoint and stop."""
     if api.stop(run):
         say(f"Asked {run} to checkpoint and end.")
     else:

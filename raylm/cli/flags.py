@@ -10,6 +10,7 @@ from typing import Any
 from raylm.errors import UserError
 from raylm.settings.config import Config
 from raylm.settings.families import FAMILIES
+from raylm.settings.study import CompareSettings
 
 QUIET_FLAGS = ("--quiet", "-q")
 HELP_FLAGS = ("--help", "-h")
@@ -73,7 +74,7 @@ def _is_setting(key: str, command: Command) -> bool:
 
 def _has_section(key: str) -> bool:
     section, dot, _ = key.partition(".")
-    return bool(dot) and section in (*Config.model_fields, "sweep", "search")
+    return bool(dot) and section in (*Config.model_fields, "sweep", "search", "compare", "candidates")
 
 
 def _as_setting(word: str, remaining: deque[str]) -> str:
@@ -113,7 +114,7 @@ def _refuse_if_misplaced(flag: str, command: Command, group: Command) -> None:
 
     hints = []
     if _takes_settings(command):
-        keys = _keys_named(name.replace("-", "_"))
+        keys = _keys_named(name.replace("-", "_"), command)
         if keys:
             hints.append(f"Did you mean {' or '.join(f'--{key}' for key in keys)}?")
         if name in ("recipe", "config"):
@@ -125,10 +126,11 @@ def _refuse_if_misplaced(flag: str, command: Command, group: Command) -> None:
         raise UserError(f"`raylm {command.name}` has no flag {flag}. {' '.join(hints)}")
 
 
-def _keys_named(name: str) -> list[str]:
+def _keys_named(name: str, command: Command) -> list[str]:
     """Return the settings whose key ends in this name, such as optim.lr for "lr"."""
     sections: list[tuple[str, Any]] = [(key, field.annotation) for key, field in Config.model_fields.items()]
     sections += [("model", settings) for settings in FAMILIES.values()]
+    sections += [("compare", CompareSettings)] if command.name == "compare" else []
     keys = [f"{section}.{name}" for section, settings in sections if name in getattr(settings, "model_fields", ())]
     return list(dict.fromkeys(keys))
 

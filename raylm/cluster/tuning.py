@@ -6,6 +6,7 @@ their results mean and when to stop is decided by the caller's `Search`. The cla
 
 import pickle
 from collections.abc import Callable
+from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -32,6 +33,13 @@ _TUNE_ENVIRONMENT = {
 _SLIVER_OF_A_NODE = 0.001
 
 
+class Wait(Enum):
+    WAIT = "There is no point now, but one may follow from those that are running."
+
+
+WAIT = Wait.WAIT
+
+
 class RunningPoint(Protocol):
     """The work for one point. It lives in a Tune actor."""
 
@@ -49,11 +57,14 @@ class RunningPoint(Protocol):
 class Search(Protocol):
     """The decisions of a search. It lives in the driver, and Tune chooses the `point_id`s."""
 
-    def next_point(self, point_id: str) -> Callable[[], RunningPoint] | None:
-        """Return a picklable function that starts the next point, or None if there are no more."""
+    def next_point(self, point_id: str) -> Callable[[], RunningPoint] | Wait | None:
+        """Return a picklable function that starts the next point, `WAIT` to be asked again, or None at the end."""
 
     def on_result(self, point_id: str, result: dict[str, Any]) -> bool:
         """Take a result from `RunningPoint.next_result`, and return whether the point should go on."""
+
+    def on_done(self, point_id: str) -> None:
+        """Take note that the point has given its last result, or has been told not to go on."""
 
     def on_crash(self, point_id: str) -> None:
         """Take note that the point's actor has died more often than `cluster.max_failures` allows."""
@@ -147,11 +158,15 @@ class _PointSupplier(Searcher):
         start_point = self.link.search.next_point(trial_id)
         if start_point is None:
             return Searcher.FINISHED
+        if isinstance(start_point, Wait):
+            return None
         return {"start_point": pickle.dumps(start_point)}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         if error:
             self.link.search.on_crash(trial_id)
+        else:
+            self.link.search.on_done(trial_id)
 
     def save(self, checkpoint_path: str) -> None:
         """Write the file that Tune expects. There is no state to put into it."""

@@ -96,6 +96,8 @@ class JobBuilder:
             # The data is not known yet, so assume for now that it is what the stored run used.
             stored_identity = (run.record() or {}).get("identity", {})
             known_later = {key: stored_identity.get(key) for key in (DATA_KEY, micro_batching.IDENTITY_KEY)}
+            if self.config.train.flops:  # They are turned into steps once the vocabulary is known.
+                known_later |= {"train.steps": stored_identity.get("train.steps"), "train.flops": None}
             run.check(self._as_begun("", known_later[DATA_KEY]).identity() | known_later)
 
     def _as_begun(self, name: str, data_identity: str | None) -> Self:
@@ -131,6 +133,12 @@ class JobBuilder:
 
     def job(self, name: str, dataset: Dataset) -> Job:
         """The job on this data set. Unless `run.dir` is set, its folder's name starts with `name`."""
+        if self.config.train.flops:
+            flops_per_token = self.blueprint(dataset.vocabulary).build(device="meta").flops_per_token()
+            tokens_per_sequence = loader.BatchLoader(dataset, self.config).tokens_per_sequence
+            config = self.config.with_steps_for_flops(flops_per_token * tokens_per_sequence)
+            return replace(self, config=config).job(name, dataset)
+
         earlier = self._as_begun(name, dataset.identity)
         if earlier is not self:
             return earlier.job(name, dataset)

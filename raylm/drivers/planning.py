@@ -147,6 +147,8 @@ def plan(config: Config, gpu: GPU | None = None, mfu: float | None = None) -> Pl
     blueprint = builder.blueprint(vocabulary)
     model = blueprint.build(device="meta")
 
+    if config.train.flops:
+        config = config.with_steps_for_flops(model.flops_per_token() * _tokens_per_sequence(config, dataset))
     steps, epochs, tokens_per_sequence = _run_length(config, dataset)
     if config.train.tokens and not steps:
         steps = config.train.step_count(0, tokens_per_sequence)  # A length in tokens does not depend on the data.
@@ -204,6 +206,12 @@ def _on_hardware(planned: Plan, sizing: Sizing, mfu: float) -> Plan:
         largest_micro_batch=sizing.largest_micro_batch(),
         fitting_kinds=sizing.fitting_kinds(),
     )
+
+
+def _tokens_per_sequence(config: Config, dataset: Dataset | None) -> float:
+    if dataset is None or not dataset.place.is_local:
+        return config.data.seq_len
+    return BatchLoader(dataset, config).tokens_per_sequence
 
 
 def _run_length(config: Config, dataset: Dataset | None) -> _RunLength:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from raylm.artifacts.cache_users import ENTRY_NAME, User
+from raylm.artifacts.comparison_folder import ComparisonFolder
 from raylm.artifacts.run import DATA_KEY, Run
 from raylm.artifacts.sweep_folder import SweepFolder
 from raylm.errors import UserError
@@ -101,10 +102,10 @@ def _read_needs(folder: RunFolder) -> _Needs:
             _add_run(needs, Run(folder.place))
             return needs
         needs.trusts_notes = True  # Its trials that have not started may need other data or weights.
-        sweep = SweepFolder.at(folder.place)
-        if sweep:
-            _add_identity(needs, sweep.identity)
-            needs.entry_names |= {Place.of(path).name for path in sweep.state().datasets}
+        parent = SweepFolder.at(folder.place) if folder.kind == "sweep" else ComparisonFolder.at(folder.place)
+        if parent:
+            _add_identity(needs, parent.identity)
+            needs.entry_names |= {Place.of(path).name for path in parent.state().datasets}
         for run in runs_in(folder.place):
             _add_run(needs, run)
     except DAMAGE:

@@ -1,4 +1,4 @@
-"""`raylm report`: one self-contained HTML page for runs and sweeps, finished or not."""
+"""`raylm report`: one self-contained HTML page for runs, sweeps and comparisons, finished or not."""
 
 import itertools
 from collections import Counter
@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from raylm.artifacts.comparison_folder import ComparisonFolder
 from raylm.artifacts.leaks import LEAK_MARK
 from raylm.artifacts.run import Run
 from raylm.artifacts.sweep_folder import SweepFolder, Trial
@@ -25,12 +26,24 @@ from raylm.terminal import cell, plural, printable, short, warn
 MAX_TITLE_LENGTH = 60
 MAX_GROUPS_IN_FULL = 3  # With more groups, each gets only its main charts.
 MAX_RUNS_SIDE_BY_SIDE = 5  # With more runs, the settings that differ get a row for each run instead of a column.
+COMPARISON_COLUMNS = (
+    "candidate",
+    "budget",
+    "parameters",
+    "lr",
+    "seeds",
+    "bits_per_byte",
+    "ci_low",
+    "ci_high",
+    "is_bound",
+)
 
 
 @dataclass
 class _Content:
     runs: list[RunSummary] = field(default_factory=list)
     sweeps: list[SweepFolder] = field(default_factory=list)
+    comparisons: list[dict[str, Any]] = field(default_factory=list)  # Each is a section of the page.
     left_out: dict[str, str] = field(default_factory=dict)  # For each folder that cannot be shown, the reason.
 
 
@@ -46,6 +59,7 @@ def render(places: Sequence[Place]) -> str:
         title=_title(places, content),
         warnings=warnings,
         sweeps=[_sweep_section(sweep) for sweep in content.sweeps],
+        comparisons=content.comparisons,
         runs=runs,
         groups=groups,
         styles=styles,
@@ -87,7 +101,7 @@ def _read(places: Sequence[Place]) -> _Content:
         except DAMAGE as error:
             content.left_out[run.path] = describe_damage(error)
 
-    if not content.runs and not content.sweeps:
+    if not content.runs and not content.sweeps and not content.comparisons:
         where = ", ".join(map(str, places))
         reason = next(iter(content.left_out.values()), "Give the path that raylm printed, or a folder above it.")
         raise UserError(f"There is no run or sweep to report on in {where}. {reason}")
@@ -100,6 +114,8 @@ def _runs_of(folder: RunFolder, content: _Content) -> dict[Run, Trial | None]:
     """Return a folder's runs that have started. A sweep is added to `content`."""
     if folder.kind == "run":
         return {Run(folder.place): None}
+    if folder.kind == "comparison":
+        return dict.fromkeys(_runs_of_comparison(folder.place, content))
     started = runs_in(folder.place)
     trials = {}
     try:
@@ -110,6 +126,36 @@ def _runs_of(folder: RunFolder, content: _Content) -> dict[Run, Trial | None]:
     except DAMAGE as error:
         content.left_out[str(folder.place)] = describe_damage(error)
     return {run: trials.get(run) for run in started}
+
+
+def _runs_of_comparison(place: Place, content: _Content) -> list[Run]:
+    """Return the fresh seeds of a comparison's latest command, and add its findings to `content`."""
+    started = runs_in(place)
+    try:
+        comparison = ComparisonFolder.at(place)
+        if comparison is None:
+            return started
+        content.comparisons.append(_comparison_section(comparison))
+    except DAMAGE as error:
+        content.left_out[str(place)] = describe_damage(error)
+        return started
+    seeds = [comparison.run(trial) for trial in comparison.trials if trial.role == "seed"]
+    return [run for run in started if run in seeds] or started
+
+
+def _comparison_section(comparison: ComparisonFolder) -> dict[str, Any]:
+    """The results are written when a command ends, so those of one that is running or was killed are not shown."""
+    section: dict[str, Any] = {"name": comparison.place.name, "columns": COMPARISON_COLUMNS, "rows": []}
+    status = comparison.state().status
+    file = comparison.place / "results.json"
+    if status not in ("completed", "stopped") or not file.exists():
+        done = sum(trial.status != "unfinished" for trial in comparison.trials)
+        return section | {"sentences": [f"Its status is {status}, after {done} of {comparison.expected} runs."]}
+
+    results = file.read_json()
+    verdicts = [verdict["sentence"] for verdict in results["verdicts"]]
+    closing = f"Its own report, with the figure and the searches, is {comparison.place / 'report.html'}."
+    return section | {"rows": results["results"], "sentences": [*verdicts, *results["notes"], closing]}
 
 
 def _title(places: Sequence[Place], content: _Content) -> str:
@@ -134,7 +180,7 @@ def _footnotes(runs: Sequence[RunSummary]) -> list[str]:
     footnotes = []
     if any(run.is_partial for run in runs):
         footnotes.append(
-            f"{PARTIAL_MARK} A partial figure: the last evaluation of an unfinished run, on at most train.eval_rows "
+            f"{PARTIAL_MARK} A partial figure: the last evaluation during training, on at most train.eval_rows "
             "sequences. It ranks after the unmarked figures, which score the final weights on the whole split."
         )
     if any(run.lost_fraction for run in runs):

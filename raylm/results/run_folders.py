@@ -1,4 +1,4 @@
-"""Finding the runs and sweeps below a folder, for `raylm status`, `raylm report` and `raylm cache`."""
+"""Finding the runs, sweeps and comparisons below a folder, for `raylm status`, `raylm report` and `raylm cache`."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 import yaml
 
-from raylm.artifacts import run, sweep_folder
+from raylm.artifacts import comparison_folder, run, sweep_folder
 from raylm.artifacts.cache_users import ENTRY_NAME
 from raylm.errors import RaylmError, UserError
 from raylm.storage import Place
@@ -23,11 +23,14 @@ DAMAGE = (RaylmError, OSError, ValueError, LookupError, TypeError, AttributeErro
 
 _RUN_FILES = {run.RECORD, "config.yaml", "metrics.jsonl", "checkpoints", "report.json", "attempt.json", LOCK}
 _SWEEP_FILES = {sweep_folder.RECORD, sweep_folder.TRIALS_TABLE, "trial-000", "attempt.json", LOCK}
+_COMPARISON_FILES = {comparison_folder.RECORD, "results.csv", "attempt.json", LOCK}
+
+Kind = Literal["run", "sweep", "comparison"]
 
 
 class RunFolder(NamedTuple):
     place: Place
-    kind: Literal["run", "sweep"]
+    kind: Kind
 
 
 class Listing(NamedTuple):
@@ -64,10 +67,12 @@ def find(place: Place, depth: int = MAX_DEPTH) -> list[RunFolder]:
     return sorted(found)
 
 
-def _kind(folder: Place, names: set[str]) -> Literal["run", "sweep"] | None:
+def _kind(folder: Place, names: set[str]) -> Kind | None:
     """The names decide, so that a damaged folder is found too. One name is not enough, as other tools use them also."""
     if sweep_folder.RECORD in names and len(names & _SWEEP_FILES) > 1:
         return "sweep"
+    if comparison_folder.RECORD in names and len(names & _COMPARISON_FILES) > 1:
+        return "comparison"
     if run.RECORD in names and len(names & _RUN_FILES) > 1:
         return "run"
     if {"attempt.json", "config.yaml"} <= names:

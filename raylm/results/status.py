@@ -1,4 +1,4 @@
-"""`raylm status`: what each run and sweep is doing.
+"""`raylm status`: what each run, sweep and comparison is doing.
 
 It only reads, and only small files and the end of each log, so it is quick and cannot disturb a run.
 """
@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
-from raylm.artifacts import checkpoints
+from raylm.artifacts import checkpoints, comparison_folder
+from raylm.artifacts.comparison_folder import ComparisonFolder
 from raylm.artifacts.leaks import LEAK_KEY, describe_leak
 from raylm.artifacts.run import RECORD, Run
 from raylm.artifacts.sweep_folder import SweepFolder, Trial
@@ -33,7 +34,7 @@ class StatusRow:
     """The names of these fields are the keys in JSON. What is not known is None."""
 
     path: str
-    kind: str  # "run", "sweep" or "trial".
+    kind: str  # "run", "sweep", "comparison" or "trial".
     status: str  # One of `attempt.Status`, or `UNREADABLE`.
     step: int | None = None
     steps: int | None = None
@@ -46,7 +47,7 @@ class StatusRow:
     reason: str = ""
     warnings: list[str] = field(default_factory=list)
     leak: str | None = None  # What the model sees that it must not. Its losses are then not valid.
-    trials_done: int | None = None  # Only a sweep has these two.
+    trials_done: int | None = None  # Only a sweep and a comparison have these two.
     trials: int | None = None
 
 
@@ -60,9 +61,9 @@ def _rows_of(folder: RunFolder) -> list[StatusRow]:
     if folder.kind == "run":
         return [run_status(Run(folder.place))]
     try:
-        return _sweep_rows(folder.place)
+        return _sweep_rows(folder.place) if folder.kind == "sweep" else _comparison_rows(folder.place)
     except DAMAGE as error:
-        sweep_row = StatusRow(str(folder.place), "sweep", UNREADABLE, reason=run_folders.describe_damage(error))
+        sweep_row = StatusRow(str(folder.place), folder.kind, UNREADABLE, reason=run_folders.describe_damage(error))
         return [sweep_row, *(replace(run_status(run), kind="trial") for run in runs_in(folder.place))]
 
 
@@ -72,7 +73,7 @@ def runs_in(sweep: Place) -> list[Run]:
     return [Run(place) for place in subfolders if (place / RECORD).exists()]
 
 
-def run_status(run: Run, trial: Trial | None = None) -> StatusRow:
+def run_status(run: Run, trial: Trial | comparison_folder.Trial | None = None) -> StatusRow:
     """Return a run's row. If the run is a sweep's `trial`, that knows better why it ended."""
     try:
         row = _run_row(run)
@@ -220,6 +221,29 @@ def _sweep_rows(place: Place) -> list[StatusRow]:
         trials=trials,
     )
     return [sweep_row, *trial_rows]
+
+
+def _comparison_rows(place: Place) -> list[StatusRow]:
+    """Only the trials of the latest command are listed. The folder may hold others, as of an edited model."""
+    comparison = ComparisonFolder.at(place)
+    if comparison is None:
+        raise UserError(f"{place / comparison_folder.RECORD} is missing, or raylm did not write it.")
+    state = comparison.state()
+
+    folders = run_folders.list_folder(place).folders
+    started = [trial for trial in comparison.trials if trial.name in folders]
+    rows = run_folders.map_quickly(lambda trial: run_status(comparison.run(trial), trial), started, place.is_local)
+    comparison_row = StatusRow(
+        path=str(place),
+        kind="comparison",
+        status=state.status,
+        tokens_per_s=sum(row.tokens_per_s or 0.0 for row in rows if row.status == "running") or None,
+        updated=max((row.updated for row in rows if row.updated), default=state.started),
+        reason=state.reason,
+        trials_done=sum(trial.status != "unfinished" for trial in comparison.trials),
+        trials=comparison.expected,
+    )
+    return [comparison_row, *rows]
 
 
 def _sweep_seconds_left(running: list[StatusRow], ended: list[StatusRow], waiting: int) -> float | None:

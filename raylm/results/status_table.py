@@ -69,7 +69,7 @@ class StatusTable(list[Row]):
 
     def _summary(self) -> str:
         parts = []
-        for kind in ("run", "sweep", "trial"):
+        for kind in ("run", "sweep", "comparison", "trial"):
             counts = Counter(row["status"] for row in self if row["kind"] == kind)
             if counts:
                 statuses = ", ".join(f"{count} {status}" for status, count in counts.most_common())
@@ -91,7 +91,7 @@ def _fitted_table(rows: list[list[Any]], width: int | None) -> Table:
 
 
 def _cells(row: Row, name: str) -> list[Any]:
-    if row["kind"] == "sweep":
+    if row["kind"] in ("sweep", "comparison"):
         progress = _fraction(row["trials_done"], row["trials"], unit=" trials")
     else:
         progress = _fraction(row["step"], row["steps"])

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
 
+from raylm.errors import UserError
 from raylm.settings.families import GPTSettings, ModelSettings, parse_model_settings
 from raylm.settings.section import (
     Bracketed,
@@ -29,7 +30,7 @@ from raylm.settings.section import (
 from raylm.terminal import plural
 
 BUILT_IN_CORPUS = "builtin"  # The value of `data.path` that names the built-in corpus.
-LENGTHS = ("steps", "tokens", "epochs")  # The keys of `train` that can each set a run's length.
+LENGTHS = ("steps", "tokens", "epochs", "flops")  # The keys of `train` that can each set a run's length.
 
 # The keys of `data` that say how sequences are drawn from the shards, and so do not change the shards. In pydantic's
 # notation, True selects a whole value and "__all__" every item of a dict.
@@ -265,11 +266,15 @@ class TrainSettings(Section):
     """A run's length and batch size, where it starts from, and how often it logs, evaluates and saves."""
 
     steps: Annotated[Count, Field(le=MAX_STEPS)] | None = None
-    """The run's length in steps. Give at most one of `steps`, `tokens` and `epochs`. The default is one epoch."""
+    """The run's length in steps. Give at most one of `steps`, `tokens`, `epochs` and `flops`. The default is one
+    epoch."""
     tokens: Count | None = None
     """The run's length in tokens, rounded up to whole steps."""
     epochs: Annotated[Positive, Field(le=MAX_EPOCHS)] | None = None
     """The run's length in passes over the training sequences, rounded up to whole steps."""
+    flops: Positive | None = None
+    """The run's length in training FLOPs, as `raylm plan` counts them, rounded up to whole steps. The run stores that
+    number as its `steps`."""
     batch_size: BatchSize = 32
     """The global batch size: the number of sequences in a step, over all workers."""
     micro_batch_size: Count | None = None
@@ -331,6 +336,7 @@ class TrainSettings(Section):
 
     def step_count(self, sequences_per_epoch: int, tokens_per_sequence: float) -> int:
         """Return the run's length in steps, whichever unit it was given in."""
+        assert self.flops is None, "Config.with_steps_for_flops must come first."
         if self.steps:
             return self.steps
         if self.tokens:
@@ -502,6 +508,19 @@ class Config(Section):
             return WorkerLimit(micro_batches, reason)
         reason = f"train.batch_size={batch_size} has no sequence for any other. Raise it to use more workers"
         return WorkerLimit(batch_size, reason)
+
+    def with_steps_for_flops(self, flops_per_sequence: float) -> Self:
+        """Return these settings with `train.steps` in place of `train.flops`, which only the model can convert."""
+        if self.train.flops is None:
+            return self
+        flops_per_step = flops_per_sequence * self.train.batch_size
+        if self.train.flops > MAX_STEPS * flops_per_step:
+            raise UserError(
+                f"train.flops={self.train.flops:g} is more than {MAX_STEPS:,} steps of {flops_per_step:.3g} FLOPs. "
+                "Lower it."
+            )
+        steps = max(1, math.ceil(round(self.train.flops / flops_per_step, 9)))
+        return self.model_copy(update={"train": self.train.model_copy(update={"flops": None, "steps": steps})})
 
     def to_yaml(self) -> str:
         """Return these settings as a recipe. It leaves out `run.dir`, so that it can be run in any folder."""

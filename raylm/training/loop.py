@@ -359,6 +359,11 @@ class TrainingLoop:
         with wall_time.spent_on(self.progress, "saving"):
             self.checkpointer.finish_save()
 
+    def _score_whole(self, split: str, *, averaged: bool = False) -> dict[str, float] | None:
+        if split not in self.job.final_splits:
+            return None
+        return self._evaluate(split, averaged=averaged) or None
+
     def _finish(self) -> None:
         """Score the final weights on the whole validation split and the tasks, and the best on the test split."""
         self._finish_save()
@@ -368,18 +373,18 @@ class TrainingLoop:
         with wall_time.spent_on(self.progress, "evaluation"):
             self.leak_watch.check_at_end()
         report = self.metrics.final_report() | {LEAK_KEY: self.leak_watch.leak}
-        report["val"] = self._evaluate("validation") or None
+        report["val"] = self._score_whole("validation")
         if self.train_step.average:
             report["average"] = {
-                "val": self._evaluate("validation", averaged=True) or None,
-                "test": self._evaluate("test", averaged=True) or None,
+                "val": self._score_whole("validation", averaged=True),
+                "test": self._score_whole("test", averaged=True),
             }
         if self.job.tasks:
             report["tasks"] = self._score_tasks()
             if self.train_step.average:
                 report["average"]["tasks"] = self._score_tasks(averaged=True)
         report["test"] = None
-        if self.loader.held_out("test"):
+        if "test" in self.job.final_splits and self.loader.held_out("test"):
             with on_this_node(Place.of(self.job.run.best), self.job, self.process_group) as best:
                 load_into(self.model, best)
             report["test"] = self._evaluate("test")

@@ -16,8 +16,36 @@ from raylm.errors import RaylmError, StorageError, UserError
 from raylm.settings.space import SweepSettings
 from raylm.terminal import warn
 
+CRASH_REASON = "Its process died, or ran out of memory."
 
-class SweepSearch:
+
+class BaseSearch:
+    """How a sweep or a comparison stops: when the user asks, or after an error that is no fault of one trial."""
+
+    def __init__(self, is_asked_to_stop: Callable[[], bool]) -> None:
+        self.is_asked_to_stop = is_asked_to_stop
+        self.error: RaylmError | None = None  # Why it cannot go on. The driver raises it once Tune has ended.
+
+    def should_stop(self) -> bool:
+        return self.error is not None or self.is_asked_to_stop()
+
+    def on_done(self, point_id: str) -> None:
+        """Only a search that keeps count of its running points needs this."""
+
+    def note_storage_error(self, result: Result) -> None:
+        if "storage_error" in result:
+            self.error = self.error or StorageError(result["storage_error"])
+
+    @contextmanager
+    def stopping_on_error(self) -> Iterator[None]:
+        """An error must not reach Tune, which would kill the running trials and bury it in one of its own."""
+        try:
+            yield
+        except RaylmError as error:
+            self.error = self.error or error
+
+
+class SweepSearch(BaseSearch):
     def __init__(
         self,
         points: Iterator[PendingPoint],
@@ -34,17 +62,16 @@ class SweepSearch:
 
         With `may_be_misspelt`, a trial that lacks the metric ends the sweep, unless another has a score.
         """
+        super().__init__(is_asked_to_stop)
         self.points = points
         self.folder = folder
         self.settings = settings
         self.train = train
         self.on_trial_end = on_trial_end
-        self.is_asked_to_stop = is_asked_to_stop
         self.variables = variables
         self.may_be_misspelt = may_be_misspelt
 
         self.trials_by_point_id: dict[str, list[Trial]] = {}
-        self.error: RaylmError | None = None  # Why the sweep cannot go on. The driver raises it once Tune has ended.
         self.warnings: set[str] = set()
         # Lossy trials are compared only with each other, or their scores would stop the trials that lost nothing.
         self.ashas = {is_lossy: Asha(grace=settings.grace, reduction=settings.reduction) for is_lossy in (False, True)}
@@ -52,13 +79,10 @@ class SweepSearch:
             for fraction_done, score in trial.judged:
                 self._passes_asha(trial, fraction_done, score)
 
-    def should_stop(self) -> bool:
-        return self.error is not None or self.is_asked_to_stop()
-
     def next_point(self, point_id: str) -> Callable[[], PointRunner] | None:
         point = None
         if not self.should_stop():
-            with self._stopping_on_error():
+            with self.stopping_on_error():
                 point = next(self.points, None)
         if point is None:
             return None
@@ -78,8 +102,7 @@ class SweepSearch:
 
     def on_result(self, point_id: str, result: Result) -> bool:
         """Record a result, and return whether its point should go on."""
-        if "storage_error" in result:
-            self.error = self.error or StorageError(result["storage_error"])
+        self.note_storage_error(result)
         if "warning" in result and result["warning"] not in self.warnings:
             self.warnings.add(result["warning"])
             warn(f"{result['trial']}: {result['warning']}")
@@ -107,21 +130,12 @@ class SweepSearch:
         # A process that dies while the sweep is stopping is not the trial's fault, so the next start resumes it.
         if self.should_stop():
             return
-        reason = "Its process died, or ran out of memory."
         for trial in self._unfinished_trials(point_id)[:1]:  # The point's other trials have not begun.
-            write_error(self.folder.run(trial), f"{reason} The sweep's ray.log may say more.\n")
-        self._end_point(point_id, "failed", reason)
-
-    @contextmanager
-    def _stopping_on_error(self) -> Iterator[None]:
-        """An error must not reach Tune, which would kill the running trials and bury it in one of its own."""
-        try:
-            yield
-        except RaylmError as error:
-            self.error = self.error or error
+            write_error(self.folder.run(trial), f"{CRASH_REASON} The sweep's ray.log may say more.\n")
+        self._end_point(point_id, "failed", CRASH_REASON)
 
     def _on_end(self, trial: Trial) -> None:
-        with self._stopping_on_error():
+        with self.stopping_on_error():
             self.on_trial_end(trial)
             lacks_metric = trial.reason.startswith(NO_METRIC)
             if lacks_metric and self.may_be_misspelt and all(other.score is None for other in self.folder.trials):

@@ -16,7 +16,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 from mlflow.exceptions import MlflowException
 
-from raylm.artifacts import sweep_folder
+from raylm.artifacts import comparison_folder, sweep_folder
 from raylm.artifacts.job import Job
 from raylm.drivers.trackers.mlflow_store import SQLITE_PREFIX, tracking_uri
 from raylm.drivers.trackers.tracker import Outcome
@@ -81,7 +81,7 @@ class MlflowTracker:
             return found[0]
         name = place.name
         tags = {ID_TAG: run_id, "raylm.folder": job.run.path}
-        if (place.parent / sweep_folder.RECORD).exists():
+        if any((place.parent / record).exists() for record in (sweep_folder.RECORD, comparison_folder.RECORD)):
             name = f"{place.parent.name}/{name}"
             tags["raylm.sweep"] = place.parent.name
         return self.client.create_run(experiment_id, tags=tags, run_name=name)

@@ -1,0 +1,190 @@
+"""Collects what a comparison has found, with its caveats, for `raylm.results.comparison` to analyse."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from raylm.artifacts.comparison_folder import Trial
+from raylm.data.dataset import Dataset
+from raylm.drivers.compare.entrants import Lineup, refusal
+from raylm.drivers.compare.schedule import Cell, Schedule, can_branch
+from raylm.results.comparison.records import Evidence, Failure, ScoredRun, Search
+from raylm.settings.section import flatten
+from raylm.settings.study import Study
+from raylm.terminal import plural, short, size
+from raylm.training.schedule import peak_warnings
+
+MIN_USEFUL_STEPS = 20  # Below this, rounding to whole steps alone can miss a budget by more than 2.5%.
+# Up to about four epochs, repeated data is nearly as good as new (Muennighoff et al., arXiv 2305.16264).
+MAX_HARMLESS_EPOCHS = 4
+NOT_FINISHED = "It has not finished. The same command goes on."
+
+
+def collect(study: Study, lineup: Lineup, schedule: Schedule) -> Evidence:
+    cells = schedule.cells
+    dataset = lineup.dataset
+    failures = list(lineup.failures)
+    failures += [Failure(candidate=name, kind="refused", reason=refusal(leak)) for name, leak in schedule.leaks.items()]
+    failures += [failure for cell in cells for failure in _failures_of(cell)]
+    rows = study.shared.train.eval_rows
+    return Evidence(
+        name=study.name,
+        path=str(schedule.folder.place),
+        candidates=study.candidates,
+        unit="flops" if study.compare.flops else "seconds",
+        runs=[_run(cell, trial, schedule) for cell in cells for trial in cell.seeds if trial.status == "completed"],
+        searches=[_search(cell) for cell in cells if cell.search and cell.search.is_over],
+        failures=failures,
+        data=f"{_corpus(study)} ({short(dataset.totals('train')['tokens'])} tokens)",
+        search_text=f"up to {plural(rows, 'sequence')} of the validation split ({_extent(dataset, 'validation')})",
+        held_out=f"the test split ({_extent(dataset, 'test')})",
+        levelled=levelled(study, lineup),
+        parameter_counting="all parameters, including the embeddings and the output matrix",
+        notes=[*cautions(schedule), *_notes_on_runs(schedule)],
+    )
+
+
+def levelled(study: Study, lineup: Lineup) -> dict[str, str]:
+    """Describe each setting that all candidates share, and what a recipe had instead."""
+    data = study.shared.data
+    values = flatten({"data": data.model_dump()})
+    lines = {
+        "data.path": _corpus(study),
+        "data.tokenizer": data.tokenizer,
+        "data.vocab_size": f"{lineup.dataset.vocabulary.size:,}",
+        "data.seq_len": f"{data.seq_len:,}",
+    }
+    for key, by_candidate in study.levelling.overruled.items():
+        replaced = ", ".join(f"{value} for {name}" for name, value in by_candidate.items())
+        value = lines.get(key, "unset" if values.get(key) is None else values[key])
+        lines[key] = f"{value}, in place of {replaced}"
+
+    for entrant in lineup.entrants:
+        if entrant.dataset.tokenizer.hash != lineup.dataset.tokenizer.hash:
+            lines["data.tokenizer"] += f"; {entrant.variant} has its own, of {entrant.dataset.vocabulary.size:,} ids"
+        if entrant.config.data.seq_len != data.seq_len:
+            lines["data.seq_len"] += f"; {entrant.variant} has its own, {entrant.config.data.seq_len:,}"
+    return lines
+
+
+def _corpus(study: Study) -> str:
+    data = study.shared.data
+    if data.mixture:
+        return f"a mixture of {', '.join(data.mixture)}"
+    return ", ".join(data.path) if isinstance(data.path, list) else str(data.path)
+
+
+def _extent(dataset: Dataset, split: str) -> str:
+    totals = dataset.totals(split)
+    return f"{plural(totals['documents'], 'document')}, {size(totals['bytes'])}"
+
+
+def describe(cell: Cell) -> str:
+    """Such as "gpt-tiny at 1e+12 FLOPs"."""
+    unit = "s" if cell.timing else "FLOPs"
+    return f"{cell.entrant.variant} at {cell.budget:.4g} {unit}"
+
+
+def cautions(schedule: Schedule) -> list[str]:
+    """Return a sentence for each way in which a budget or the data suits a candidate badly."""
+    notes = [note for cell in schedule.cells for note in _cautions_of(cell)]
+    for entrant in schedule.entrants:
+        lost = entrant.dataset.lost_fraction("test")
+        if lost:
+            notes.append(f"The tokenizer of {entrant.variant} loses {100 * lost:.3g}% of the test text.")
+        if entrant.config.train.init_from:
+            notes.append(f"{entrant.variant} starts from trained weights, whose cost its budget leaves out.")
+
+    hardware = {cell.timing.hardware for cell in schedule.cells if cell.timing and cell.timing.hardware}
+    if len(hardware) > 1:
+        notes.append(
+            f"The candidates were timed on different hardware ({'; '.join(sorted(hardware))}), so their seconds are "
+            "not equal. Choose a new run.dir to time them all again."
+        )
+    return notes
+
+
+def _cautions_of(cell: Cell) -> Iterator[str]:
+    if cell.steps == 0:
+        yield f"{describe(cell)} is left out. {_too_small(cell)}"
+    if not cell.steps:
+        return
+    if cell.steps < MIN_USEFUL_STEPS:
+        yield f"{describe(cell)} trains only {plural(cell.steps, 'step')}. That budget is too small to judge it by."
+    elif peak_warnings(cell.entrant.config.optim, cell.steps):
+        steps = plural(cell.steps, "step")
+        yield f"{describe(cell)} trains {steps}, and never reaches its peak rate. Lower optim.warmup."
+
+    epochs = max(cell.entrant.loader.epochs(cell.steps).values())
+    if epochs > MAX_HARMLESS_EPOCHS:
+        yield (
+            f"{describe(cell)} repeats the data {epochs:.3g} times, so its score also shows how it overfits. "
+            "Add text, or lower the budget."
+        )
+
+
+def _too_small(cell: Cell) -> str:
+    if cell.timing:
+        return f"The budget is too small for one step, which takes {cell.timing.seconds_per_step:.3g} s."
+    return f"The budget is too small for one step, which takes {cell.entrant.flops_per_step:.3g} FLOPs."
+
+
+def _notes_on_runs(schedule: Schedule) -> Iterator[str]:
+    for cell in schedule.cells:
+        warnings = [warning for trial in cell.seeds for warning in trial.warnings]
+        if warnings:
+            yield f"{describe(cell)}: {warnings[0]}"
+        crashed = [trial for trial in cell.searches.values() if trial.status == "failed"]
+        if crashed and cell.seeds:
+            yield f"{describe(cell)}: the search lacks the rate {crashed[0].lr:g}, which failed: {crashed[0].reason}"
+
+
+def _run(cell: Cell, trial: Trial, schedule: Schedule) -> ScoredRun:
+    variant = cell.entrant.variant
+    assert trial.score is not None
+    return ScoredRun(
+        candidate=variant.candidate,
+        size=variant.size,
+        budget=cell.budget,
+        seed=trial.seed,
+        bits_per_byte=trial.score,
+        is_bound=trial.is_bound,
+        flops=trial.flops,
+        seconds=trial.seconds,
+        parameters=cell.entrant.parameters,
+        tokens=trial.tokens,
+        lr=trial.lr,
+        tasks=trial.tasks if cell.entrant.builder.tasks else {},
+        # Such runs share their first steps, whether one branched off the other or both trained them.
+        trunk=f"{variant}, rate {trial.lr:g}, seed {trial.seed}" if can_branch(cell.entrant) else None,
+        path=schedule.folder.run(trial).path,
+    )
+
+
+def _search(cell: Cell) -> Search:
+    assert cell.search is not None
+    return Search(
+        candidate=cell.entrant.variant.candidate,
+        size=cell.entrant.variant.size,
+        budget=cell.budget,
+        scores={rate: cell.searches[rate].score for rate in cell.search.rates},
+        lr=cell.search.best,
+        is_at_edge=cell.search.is_at_edge,
+    )
+
+
+def _failures_of(cell: Cell) -> Iterator[Failure]:
+    variant = cell.entrant.variant
+    failure = partial(Failure, candidate=variant.candidate, size=variant.size, budget=cell.budget)
+
+    def of_trial(trial: Trial, seed: int | None = None) -> Failure:
+        if trial.status == "unfinished":
+            return failure(kind="stopped", reason=NOT_FINISHED, seed=seed)
+        return failure(kind="failed" if trial.status == "failed" else "diverged", reason=trial.reason, seed=seed)
+
+    if cell.steps == 0:
+        yield failure(kind="refused", reason=_too_small(cell))
+    elif cell.seeds:
+        yield from (of_trial(trial, trial.seed) for trial in cell.seeds if trial.status != "completed")
+    else:  # The timing or the search has not ended, or has ended without a score.
+        lacking = [trial for trial in cell.trials if trial.status != "completed"] or cell.trials
+        yield of_trial(min(lacking, key=lambda trial: trial.status != "unfinished"))
