@@ -281,7 +281,7 @@ def test_a_candidate_with_its_own_tokenizer_is_scored_on_the_same_text_or_refuse
 
 
 def test_seconds_become_steps_once(tune):
-    budget = LEAST | {"compare.flops": None, "compare.seconds": 0.03}
+    budget = LEAST | {"compare.flops": None, "compare.seconds": 0.1}
     folder = folder_of(raylm.compare("small.yaml", budget))
     timing, search, seed = folder.trials
     assert search.steps == seed.steps == round(0.03 / timing.seconds_per_step)
@@ -290,9 +290,8 @@ def test_seconds_become_steps_once(tune):
 
     timing.seconds_per_step = 0.01
     folder.save()
-    tune.started.clear()
     result = raylm.compare("small.yaml", budget, {"compare.seconds": [0.001, 0.02]})
-    assert [job.config.train.steps for job in tune.started] == [2, 2]
+    assert [trial.steps for trial in folder_of(result).trials] == [timing.steps, 2, 2]
     assert "too small for one step, which takes 0.01 s" in " ".join(result.notes)
 
 
@@ -442,7 +441,7 @@ def test_the_folder_is_never_taken_for_another_kind_or_for_other_data(copy_of_fi
     assert record.read_bytes() == before
 
     content = json.loads(before)
-    for changed, expected in (({"version": 99}, "newer"), ({"trials": 3}, "damaged")):
+    for changed, expected in (({"version": 99}, "Upgrade raylm"), ({"trials": 3}, "damaged")):
         record.write_text(json.dumps(content | changed))
         assert expected in cli("compare", *MAIN).err
         assert expected in raylm.status(copy_of_finished)[0]["reason"]

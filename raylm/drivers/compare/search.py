@@ -65,7 +65,7 @@ class CompareSearch(BaseSearch):
                 raise storage_error from error
             self._end(work, "failed", describe_error(error))
             return None
-        trials.forget_other_tasks(work, self.folder)
+        trials.clear_outdated(work, self.folder)
         self.folder.save()
         return partial(
             PointRunner, [job], metric=trials.METRIC, train=self.train, may_stop_early=False, variables=self.variables

@@ -13,6 +13,7 @@ from raylm.data.tasks import Tasks
 from raylm.drivers import continuing
 from raylm.drivers.compare.entrants import Entrant
 from raylm.drivers.compare.schedule import Schedule, Work
+from raylm.drivers.sweep.trial import ERROR_FILE
 from raylm.settings import recipe
 from raylm.storage import digest
 from raylm.terminal import plural
@@ -96,11 +97,13 @@ def reopen_for_new_tasks(schedule: Schedule) -> None:
             trial.reopen()
 
 
-def forget_other_tasks(work: Work, folder: ComparisonFolder) -> None:
-    """Call this before a trial starts, so that a report with the scores of other tasks is written anew."""
+def clear_outdated(work: Work, folder: ComparisonFolder) -> None:
+    """Before a trial starts, remove the error of its last attempt, and any report with the scores of other tasks."""
+    run = folder.run(work.trial)
+    (run.place / ERROR_FILE).remove()
     items = _task_items(work.cell.entrant) if work.trial.role == "seed" else None
     if work.trial.task_items != items:
-        folder.run(work.trial).report_file.remove()
+        run.report_file.remove()
         work.trial.task_items = items
 
 
