@@ -420,7 +420,7 @@ def test_status_report_and_cache_understand_the_folder(finished, workshop, cli):
 
     entries = raylm.cache(f"data.cache_dir={workshop.folder / 'cache'}")
     (entry,) = [entry for entry in entries if entry["path"] == finished.jobs[0].dataset.path]
-    assert path in entry["used_by"]
+    assert path in entry["users"]
 
 
 def test_the_folder_is_never_taken_for_another_kind_or_for_other_data(copy_of_finished, workshop, cli):
