@@ -179,9 +179,7 @@ class DatasetBuilder:
         learns_bpe = fixed_tokenizer is None and settings.tokenizer == "bpe"
         learns_alphabet = fixed_tokenizer is None and settings.tokenizer == "char"
         budgets = survey.sample_budgets(units, settings.tokenizer_sample) if learns_bpe else {}
-        # Only held-out files can share a prompt with the training files unnoticed. Hashes keep all others apart.
-        compares_prompts = any(unit.reading.reads_examples and unit.split != "train" for unit in units)
-        with_prompts = {unit.name for unit in units if compares_prompts and unit.reading.reads_examples}
+        with_prompts = survey.units_that_may_share_prompts(units)
         tasks = [
             SurveyTask(
                 unit=unit,
@@ -212,7 +210,7 @@ class DatasetBuilder:
         for split, leaked in survey.count_leaked_prompts(prompts).items():
             if leaked:
                 self._warn(
-                    f"The training files hold the prompts of {leaked:,} of the {len(prompts[split]):,} examples in the "
+                    f"The training split has the prompts of {leaked:,} of the {len(prompts[split]):,} examples in the "
                     f"{split} split, so its loss says less about unseen prompts."
                 )
 

@@ -1,8 +1,8 @@
 """A first pass over the corpus, for what must be known before any of it is tokenized.
 
 It collects a sample of text to train BPE on, the alphabet for a character tokenizer, or a fingerprint of each document
-to find duplicates. If held-out examples have files of their own, it also collects a hash of each prompt, to find those
-that are trained on too. Each work unit is surveyed on its own, and the results are then combined.
+to find duplicates. Where held-out examples may have prompts that are trained on too, it also collects a hash of each
+prompt. Each work unit is surveyed on its own, and the results are then combined.
 """
 
 import heapq
@@ -172,6 +172,13 @@ def find_duplicates(units: Sequence[Unit], fingerprints: dict[str, bytearray]) -
 
     unit_ends = np.cumsum([len(fingerprints[name]) // FINGERPRINT_BYTES for name in names])
     return dict(zip(names, np.split(is_duplicate, unit_ends[:-1]), strict=True))
+
+
+def units_that_may_share_prompts(units: Sequence[Unit]) -> set[str]:
+    """The names of the units whose prompts must be compared. Hashes keep apart only the splits of one set of files."""
+    example_units = [unit for unit in units if unit.reading.reads_examples]
+    file_sets = {(unit.source, unit.split) for unit in example_units}
+    return {unit.name for unit in example_units} if len(file_sets) > 1 else set()
 
 
 def count_leaked_prompts(prompts: dict[str, array]) -> dict[str, int]:
