@@ -79,13 +79,13 @@ class ChatLayout:
     def example_parts(self, messages: Sequence[Message]) -> list[Part]:
         """Lay out a chat for training. It ends with its last scored turn."""
         end_of_turn = self.end_of_turn()
-        text = self._render(messages, TRAINING_DATE)
+        text = self.render(messages, TRAINING_DATE)
         parts = []
         position = 0
         for index, message in enumerate(messages):
             if not message.is_scored:
                 continue
-            prompt = self._render(messages[:index], TRAINING_DATE, add_generation_prompt=True)
+            prompt = self.render(messages[:index], TRAINING_DATE, add_generation_prompt=True)
             markers = _marker_pattern(self.markers).finditer(text, len(prompt))
             end = next((marker.end() for marker in markers if marker[0] == end_of_turn), None)
             if end is None or len(prompt) < position or not text.startswith(prompt):
@@ -100,7 +100,7 @@ class ChatLayout:
 
     def prompt_parts(self, messages: Sequence[Message]) -> list[Part]:
         """Lay out a chat so that the assistant's next turn follows."""
-        return self._parts(self._render(messages, datetime.now(), add_generation_prompt=True), is_scored=False)
+        return self._parts(self.render(messages, datetime.now(), add_generation_prompt=True), is_scored=False)
 
     def end_of_turn(self) -> str:
         """The marker that follows an assistant's message."""
@@ -109,7 +109,7 @@ class ChatLayout:
     def __hash__(self) -> int:
         return hash(self.template.source)
 
-    def _render(self, messages: Sequence[Message], date: datetime, add_generation_prompt: bool = False) -> str:
+    def render(self, messages: Sequence[Message], date: datetime, add_generation_prompt: bool = False) -> str:
         """The template's text, in which `RESERVED` stands before each marker that a message only spells."""
         spelled_marker = _spelled_marker_pattern(self.markers)
         variables = {
@@ -139,7 +139,7 @@ class ChatLayout:
 @lru_cache(maxsize=8)
 def _end_of_turn(layout: ChatLayout) -> str:
     try:
-        text = layout._render(_PROBE, TRAINING_DATE)
+        text = layout.render(_PROBE, TRAINING_DATE)
     except ChatError as error:
         raise UserError(f"Even for one question and its answer, {error}. Use another template.") from None
     _, _, after_answer = text.partition(_PROBE[-1].content)
@@ -191,9 +191,9 @@ def _compile(source: str) -> jinja2.Template:
         raise UserError(f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message}") from None
 
 
-def _literal(value: Any, **options: Any) -> str:
+def _literal(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """A value as JSON. Jinja reads a text in that form as a string."""
-    return json.dumps(value, **{"ensure_ascii": False} | options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _raise(message: str) -> NoReturn:

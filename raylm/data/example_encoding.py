@@ -137,7 +137,8 @@ class _ChatEncoder:
             ]
         )
 
-        stand_in_ids = [self._backend.token_to_id(stand_in) for stand_in in self._stand_ins.values()]
+        vocab = self._backend.get_vocab()
+        stand_in_ids = [vocab[stand_in] for stand_in in self._stand_ins.values()]
         self._real_ids = np.arange(max(tokenizer.vocabulary.size, *stand_in_ids) + 1, dtype=np.uint32)
         self._real_ids[stand_in_ids] = list(marker_ids.values())
 

@@ -238,7 +238,10 @@ class Tokenizer:
         return {spelling: token_id for token_id, spelling in self._special_tokens.items()}
 
     def spelling(self, token_id: int) -> str:
-        return self.backend.id_to_token(token_id)
+        token = self.backend.id_to_token(token_id)
+        if token is None:
+            raise UserError(f"The tokenizer has no token with the id {token_id}.")
+        return token
 
     @cached_property
     def _is_reserved(self) -> np.ndarray:

@@ -181,6 +181,7 @@ def sample(model: Family, tokenizer: Tokenizer, prompt: str, precision: str) -> 
     A model that is trained on chats gets the prompt as the user's message, and writes one turn.
     """
     vocabulary = tokenizer.vocabulary
+    stop_id: int | None
     if tokenizer.chat_template:
         start = []  # The template writes any start token.
         token_ids = chat_prompt_ids([Message("user", prompt)], tokenizer)

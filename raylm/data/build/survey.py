@@ -183,5 +183,5 @@ def units_that_may_share_prompts(units: Sequence[Unit]) -> set[str]:
 
 def count_leaked_prompts(prompts: dict[str, array]) -> dict[str, int]:
     """For each held-out split, how many of its examples have a prompt that is trained on too."""
-    trained = prompts.get("train", [])
+    trained = prompts.get("train", array("Q"))
     return {split: int(np.isin(hashes, trained).sum()) for split, hashes in prompts.items() if split != "train"}

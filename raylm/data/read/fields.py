@@ -54,7 +54,7 @@ def _example_fields(node: Any, fields: list[str]) -> list[Fields | BadRecord]:
         items = node[shared_name] if isinstance(node[shared_name], list) else [node[shared_name]]
         return [found for item in items for found in _example_fields(item, inner_fields)]
 
-    values = []
+    values: list[Any] = []
     for field in fields:
         setting = "data.field" if len(values) == len(fields) - 1 else "data.prompt_field"
         (value,) = _values(node, field, enters_lists=False, setting=setting)
