@@ -193,6 +193,19 @@ def test_the_example_of_a_family_learns_logs_its_metric_and_uses_its_cache(cli, 
     assert len(model.generate("the cat", max_tokens=40)) > len("the cat")
 
 
+@pytest.mark.parametrize(("number", "file_name"), [(2, "parts.py"), (3, "shared.py")])
+def test_the_examples_that_change_gpt_build_and_do_not_leak(number, file_name):
+    from raylm.drivers.jobs import JobBuilder
+    from raylm.training.causality import Causality, check_blueprint
+    from raylm.vocabulary import Vocabulary
+
+    Path(file_name).write_text(code_blocks(OWN_FAMILY, "python")[number])
+    words = shlex.split(code_blocks(OWN_FAMILY, "sh")[number])[2:]
+    builder = JobBuilder.of(recipe.load(*words, "data.seq_len=8"))
+    builder.check()
+    assert check_blueprint(builder.blueprint(Vocabulary(50, 49))) == Causality()
+
+
 @pytest.mark.slow
 def test_the_tutorial_leads_from_text_files_to_a_model_in_transformers(cli, capsys):
     Path("stories").mkdir()

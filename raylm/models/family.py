@@ -152,7 +152,8 @@ class Family(nn.Module):
         """Estimate the FLOPs that training spends on one token, from which MFU and a run's total are computed.
 
         Count the matrix products of the forward and backward passes, but not their repetition by activation
-        checkpointing. The default counts each `nn.Linear` once, so add any other products, such as attention's.
+        checkpointing. A user's family need not write this, since `raylm.models.tracing` then counts what it runs. An
+        override may build on this method, which counts each `nn.Linear` once and nothing else.
         """
         return TRAINING_FLOPS_PER_MULTIPLY_ADD * sum(weight.numel() for weight in _weights_of(self, nn.Linear))
 
@@ -176,8 +177,9 @@ class Family(nn.Module):
     def hidden_matrices(self) -> list[Tensor]:
         """Return the matrices that Muon trains when `optim.name` is "muon". AdamW trains all other parameters.
 
-        The default is the weight of every `nn.Linear` but the output head. The last one is taken to be the head if it
-        has an output for every token id.
+        This method returns the weight of every `nn.Linear` but the output head. The last one is taken to be the head if
+        it has an output for every token id. For a user's family that has no override, `raylm.models.matrix_use` finds
+        the matrices instead.
         """
         weights = _weights_of(self, nn.Linear)
         ends_with_head = bool(weights) and len(weights[-1]) >= self.vocabulary.size
