@@ -31,6 +31,7 @@ class Probed(Family):
         self.embedding = nn.Embedding(VOCABULARY.size, WIDTH)
         self.conv = nn.Conv1d(WIDTH, WIDTH, 3)
         self.batch_norm = nn.BatchNorm1d(WIDTH)
+        self.encoder = nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, batch_first=True)
         self.gate = nn.Parameter(torch.zeros(()))
         self.gate_bias = nn.Parameter(torch.full((WIDTH,), -30.0))
         self.zero_matrix = nn.Parameter(torch.zeros(WIDTH, WIDTH))
@@ -46,6 +47,10 @@ class Probed(Family):
 
 def convolve(model, x, left=2):
     return model.conv(F.pad(x.mT, (left, 2 - left))).mT
+
+
+def attend(model, x):
+    return model.encoder(x, nn.Transformer.generate_square_subsequent_mask(x.shape[1]), is_causal=True)
 
 
 def following(x):
@@ -91,10 +96,13 @@ LEAKS = {
     "a mean over the batch": (lambda model, x: x.mean(0, keepdim=True), ROWS),
     "a shift across rows": (lambda model, x: F.pad(x.flatten(0, 1)[:-1], (0, 0, 1, 0)).view_as(x), ROWS),
     "batch norm": (lambda model, x: model.batch_norm(x.mT).mT, "in training mode"),
+    "attention without a mask": (lambda model, x: model.encoder(x), LATER),
+    "attention across rows": (lambda model, x: attend(model, x.transpose(0, 1)).transpose(0, 1), ROWS),
     "only in evaluation": (lambda model, x: x if model.training else following(x), LATER),
 }
 HARMLESS = {
     "causal convolution": convolve,
+    "torch's encoder layer": attend,
     "convolution by FFT": convolve_by_fft,
     "dropout inside experts": experts_with_dropout,
     "state and noise": carrying_state,

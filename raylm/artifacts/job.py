@@ -34,6 +34,8 @@ class Job:
     tasks: Tasks = field(default_factory=Tasks)
     # The held-out splits that are scored whole when the run ends. A comparison's runs need only one, or neither.
     final_splits: tuple[str, ...] = HELD_OUT_SPLITS
+    # Whether the driver has tested the new model for leaks, as a comparison does once for all of a candidate's runs.
+    is_tested_for_leaks: bool = False
     fence: Fence | None = None  # Proof that the driver still holds the run folder.
     started_at: float = field(default_factory=time.time)  # When the command began to train this job.
 

@@ -66,12 +66,11 @@ def _flops_per_token(blueprint: Blueprint) -> float:
 def _hidden_matrices(model: Family, blueprint: Blueprint) -> list[Tensor]:
     """The weights that come from a built-in family keep the optimizer that they have there."""
     names = set(traced(blueprint).hidden_matrices)
-    family = model.settings.built_in_family if hasattr(model.settings, "built_in_family") else None
+    family = blueprint.settings.built_in_family
     if family:
         keys = BUILT_IN_FAMILIES[family].settings.model_fields.keys() - {"family", *PART_KEYS}
-        settings = parse_model_settings(
-            {"family": family} | model.settings.model_dump(include=keys, exclude_unset=True)
-        )
+        values = blueprint.settings.model_dump(include=keys, exclude_unset=True)
+        settings = parse_model_settings({"family": family} | values)
         stock = Blueprint(settings, model.vocabulary, model.seq_len).build(device="meta")
         stock_matrices = set(stock.hidden_matrices())
         names -= {name for name, weight in stock.named_parameters() if weight not in stock_matrices}

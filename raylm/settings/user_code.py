@@ -21,11 +21,11 @@ def as_text(reference: Any) -> Any:
     if not (isinstance(reference, str) and reference.startswith("__main__:")):
         return reference
     main = sys.modules["__main__"]
-    name = reference.removeprefix("__main__:")
-    if not isinstance(getattr(main, name, None), type):
-        raise UserError(f"{reference} is no class of this notebook or script. Define it first, or give file.py:Name.")
+    found = getattr(main, reference.removeprefix("__main__:"), None)
     # Under `python -m`, the first release read the module's whole file, and its runs are known by that text.
-    return reference if getattr(main, "__spec__", None) else notebook_code.name_of(getattr(main, name))
+    if not isinstance(found, type) or getattr(main, "__spec__", None):
+        return reference
+    return notebook_code.name_of(found)
 
 
 def absolute(reference: str) -> str:
@@ -48,9 +48,11 @@ def find_source(reference: str) -> str | None:
 
 def read_source(key: str, reference: str) -> str:
     """Return the source code for the setting `model.KEY`."""
+    location, _, class_name = reference.rpartition(":")
+    if location == "__main__" and not hasattr(sys.modules[location], class_name):
+        raise UserError(f"model.{key}={reference}: this notebook or script has no {class_name}. Define it first.")
     source = find_source(reference)
     if source is None:
-        location = reference.rpartition(":")[0]
         raise UserError(f"model.{key}={reference}: cannot find {location}. Give file.py:Name or package.module:Name.")
     return source
 

@@ -17,7 +17,7 @@ Shapes:
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -230,7 +230,7 @@ class _Probe:
         model.separate_sequences(np.arange(len(ids)))
 
         def run() -> Tensor:
-            with hardware.autocast(model.device, precision), _NoDropout():
+            with hardware.autocast(model.device, precision), _NoDropout() if is_training else nullcontext():
                 chunks = [self._project(logits) for logits in self._logits(ids.to(model.device), is_training)]
             return torch.cat(chunks).cpu().unflatten(0, ids.shape)
 

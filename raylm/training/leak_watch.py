@@ -28,7 +28,8 @@ class LeakWatch:
 
     def check_at_start(self, step: int) -> None:
         # A user's model may have begun under the first release, which did not test it.
-        if self.leak is None and (step == 0 or self.job.blueprint.sources):
+        is_due = step == 0 or bool(self.job.blueprint.sources)
+        if is_due and self.leak is None and not self.job.is_tested_for_leaks:
             self._check(is_trained=False)
         if self.leak:
             self.logger.warn(describe_leak(self.leak))

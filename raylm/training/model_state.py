@@ -53,7 +53,8 @@ class ModelState:
                 container.clear()
                 container.update(content)
         for tensor, values in self._tensors:
-            if not torch.equal(tensor, values):  # An expanded tensor cannot be written to, and need not be.
+            # An expanded tensor cannot be written to, and need not be. A sparse one cannot be compared.
+            if tensor.layout != torch.strided or not torch.equal(tensor, values):
                 tensor.copy_(values)
 
         for generator, state in self._generators:
@@ -76,7 +77,7 @@ def restoring(model: nn.Module, device: torch.device) -> Iterator[ModelState]:
     try:
         yield state
     finally:
-        state.restore()
         with torch.no_grad():
             for parameter, values in weights:
                 local(parameter).copy_(values)
+        state.restore()

@@ -162,7 +162,7 @@ def _check_lost_text(lineup: Lineup) -> None:
 
 
 def _find_leak(variant: Variant, builder: JobBuilder, dataset: Dataset) -> str | None:
-    """Test a user's own code now, to spare its runs. Each run tests its model again, before and after training."""
+    """Test a user's own code now, to spare its runs. Each run tests its model again after training."""
     blueprint = builder.blueprint(dataset.vocabulary)
     if not blueprint.sources:
         return None

@@ -41,7 +41,7 @@ def build_job(work: Work, schedule: Schedule) -> Job:
     builder = replace(entrant.builder, config=recipe.load(entrant.config, settings))
     if checkpoint:
         builder = replace(builder, origin=continuing.find_origin(builder.config))
-    job = builder.job(trial.name, entrant.dataset)
+    job = replace(builder.job(trial.name, entrant.dataset), is_tested_for_leaks=bool(builder.sources))
 
     if trial.role == "seed":
         return replace(job, final_splits=("test",))
