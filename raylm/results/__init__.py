@@ -7,6 +7,8 @@ Start with `model.py`, which holds the `Model` that `raylm.load` returns.
   lm-eval.
 - `status.py` is `raylm status`. It finds runs with `run_folders.py`, and `status_table.py` lays out its rows.
 - `report.py` is `raylm report`. It reads runs with `run_summary.py`, groups them with `comparability.py`, chooses
-  charts with `report_charts.py`, draws them with `charts.py` and fills `report.html`.
+  charts with `report_charts.py`, draws them with `charts.py` and fills `report.html` through `pages.py`.
+- `comparison/` turns the runs of `raylm compare` into verdicts and files.
+- `scaling.py` is `raylm.fit_scaling`, and `scaling_solver.py` its optimizer.
 - `cache.py` is `raylm cache`. `cache_entries.py` says what a cache holds, and `cache_needs.py` who uses it.
 """

@@ -4,17 +4,14 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib import resources
 from typing import Any
-
-import jinja2
 
 from raylm.artifacts.comparison_folder import ComparisonFolder
 from raylm.artifacts.leaks import LEAK_MARK
 from raylm.artifacts.run import Run
 from raylm.artifacts.sweep_folder import SweepFolder, Trial
 from raylm.errors import UserError
-from raylm.results import report_charts, run_folders, task_scores
+from raylm.results import pages, report_charts, run_folders, task_scores
 from raylm.results.charts import PALETTE, Line, colours
 from raylm.results.comparability import Group, group_runs
 from raylm.results.run_folders import DAMAGE, RunFolder, common_parent, describe_damage, name_within
@@ -55,7 +52,7 @@ def render(places: Sequence[Place]) -> str:
     styles = _styles(groups)
     in_full = len(groups) <= MAX_GROUPS_IN_FULL
     differing_settings, shared_settings = _compare_settings(runs)
-    return _template().render(
+    return pages.template("report.html").render(
         title=_title(places, content),
         warnings=warnings,
         sweeps=[_sweep_section(sweep) for sweep in content.sweeps],
@@ -73,13 +70,6 @@ def render(places: Sequence[Place]) -> str:
         usual_settings=_usual_settings(runs, differing_settings) if len(runs) > MAX_RUNS_SIDE_BY_SIDE else None,
         shared_settings=shared_settings,
     )
-
-
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["text"] = lambda value: printable(cell(value))
-    environment.globals["plural"] = plural
-    return environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
 
 
 def _read(places: Sequence[Place]) -> _Content:
