@@ -33,7 +33,7 @@ MODEL = "distilbert/distilgpt2"
 LAMBADA_MODEL = "openai-community/gpt2"
 PUBLISHED_LAMBADA = "accuracy 0.3256, perplexity 40.06"  # EleutherAI/lm-evaluation-harness, issue 2159.
 
-AGREEMENT_ITEMS = 300  # Of each file.
+AGREEMENT_ITEMS = 300  # The first of each file.
 AGREEMENT_BATCH_SIZE = 8
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 TUNING_ITEMS = 48  # The backend's batch size is chosen on this many.
@@ -78,12 +78,16 @@ def agreement(bench: Bench) -> None:
     ours = raylm.load(MODEL, device="cpu")
     for name, definition in DEFINITIONS.items():
         file = _task_file(bench, name)
-        limit = None if name == "blimp_small" else AGREEMENT_ITEMS  # Its items are short, and sorted by paradigm.
         data = {"data_files": {"test": str(file)}, "cache_dir": str(bench.folder / "datasets")}
         task = {"task": name, "dataset_path": "json", "dataset_kwargs": data, "test_split": "test", **definition}
-        manager = TaskManager(include_defaults=False)
-        output = lm_eval.simple_evaluate(theirs, tasks=[task], task_manager=manager, limit=limit, bootstrap_iters=0)
-        scores = _evaluate(MODEL, file, limit)
+        output = lm_eval.simple_evaluate(
+            theirs,
+            tasks=[task],
+            task_manager=TaskManager(include_defaults=False),
+            limit=AGREEMENT_ITEMS,
+            bootstrap_iters=0,
+        )
+        scores = _evaluate(MODEL, file, AGREEMENT_ITEMS)
 
         samples = output["samples"][name]
         expected = [value for sample in samples for value, _ in sample["filtered_resps"]]

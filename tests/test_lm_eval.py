@@ -16,7 +16,7 @@ from raylm.training.tasks import harness
 from tests.support import assert_same_weights, column, sentences
 from tests.task_support import choice_items, write_items, write_tasks
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("lm_eval")]  # Importing lm-eval takes seconds.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("lm_eval")]  # These tests share lm-eval's own results.
 
 CHOICES = {"output_type": "multiple_choice", "doc_to_text": "{{context}}", "doc_to_choice": "{{choices}}"}
 CHOICES |= {"doc_to_target": "answer", "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}]}
@@ -41,7 +41,7 @@ DEFINITIONS = {
         },
     ),
 }
-BYTES = {"data.tokenizer": "byte", "model.dropout": 0.0}
+BYTES = {"data.tokenizer": "byte", "train.micro_batch_size": 7, "data.validation_fraction": 0.02}
 
 
 @pytest.fixture(scope="module")

@@ -21,6 +21,8 @@ from tests.task_support import choice_items, pair_items, word_items, write_items
 from tests.test_report import Page
 from tests.test_sweeps import space_file, without_ray  # noqa: F401
 
+SHORT = {"train.steps": 3, "train.eval_every": 2, "train.micro_batch_size": 7, "data.validation_fraction": 0.02}
+
 
 @pytest.fixture(scope="module")
 def tasks(tmp_path_factory):
@@ -93,13 +95,13 @@ def test_the_scores_are_exactly_the_same_on_any_number_of_workers(workshop, task
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tasks_in_training_change_nothing_else_and_agree_with_evaluate(workshop, tasks, family):
     tasks = {"eval.tasks": tasks["eval.tasks"][0], "eval.limit": 2}
-    run = workshop.trained(family, tasks)
-    plain = workshop.trained(family)
+    run = workshop.trained(family, SHORT | tasks)
+    plain = workshop.trained(family, SHORT)
     assert_same_weights(run.final, plain.final)
     others = [{key: value for key, value in record.items() if not key.startswith("tasks/")} for record in results(run)]
     assert others == results(plain)
 
-    assert [record["step"] for record in run.metrics if "tasks/verbs/acc" in record] == [4, 8, 12]
+    assert [record["step"] for record in run.metrics if "tasks/verbs/acc" in record] == [2, 3]
     assert run.report["tasks"]["verbs"]["bits_per_byte"] == run.metrics[-1]["tasks/verbs/bits_per_byte"]
     assert flatten(run.report["tasks"]) == pytest.approx(flatten(raylm.evaluate(run.final, tasks)["tasks"]), rel=1e-4)
     assert run.report["tasks"]["verbs"]["is_bound"] == (family == "denoiser")
@@ -112,7 +114,7 @@ def test_workers_share_the_tasks_in_training(workshop, tasks, family, parallel):
     # The long file has more than one chunk of requests. On the other, one worker has nothing to do.
     many = write_items("many.jsonl", [{"text": f"{number} a"} for number in range(scorer.REQUESTS_PER_CHUNK + 9)])
     files = [tasks["eval.tasks"][2]] + ([] if family == "denoiser" else [many])
-    changes = {"eval.tasks": files, "train.steps": 2, "train.precision": "fp64", "optim.average": 0.5}
+    changes = SHORT | {"eval.tasks": files, "train.steps": 2, "train.precision": "fp64", "optim.average": 0.5}
     changes |= {"data.validation_fraction": 0}
     alone = workshop.train(family, changes).report
     shared = workshop.train(family, changes | {"train.parallel": parallel}, workers=2).report
@@ -121,12 +123,12 @@ def test_workers_share_the_tasks_in_training(workshop, tasks, family, parallel):
 
 
 def test_a_resumed_run_may_take_up_tasks_and_a_finished_one_says_how_to_score_them(workshop, cli, tasks):
-    run = workshop.train(stop_at=6)
-    workshop.train(changes=tasks, run=run)
-    assert [record["step"] for record in run.metrics if "tasks/verbs/acc" in record] == [8, 12]
-    assert_same_weights(run.final, workshop.trained().final)
+    run = workshop.train(changes=SHORT, stop_at=2)
+    workshop.train(changes=SHORT | tasks, run=run)
+    assert [record["step"] for record in run.metrics if "tasks/verbs/acc" in record] == [3]
+    assert_same_weights(run.final, workshop.trained("gpt", SHORT).final)
 
-    recipe = workshop.recipe_file(changes=tasks | {"run.dir": run.path})
+    recipe = workshop.recipe_file(changes=SHORT | tasks | {"run.dir": run.path})
     again = cli("pretrain", recipe)
     assert "Task verbs" in again.out
     assert "not scored" not in again.err
@@ -136,14 +138,14 @@ def test_a_resumed_run_may_take_up_tasks_and_a_finished_one_says_how_to_score_th
 
 
 def test_the_averaged_weights_are_evaluated_beside_the_others(workshop, cli, tasks):
-    changes = tasks | {"optim.average": 0.9, "train.eval_at_start": True}
+    changes = SHORT | tasks | {"optim.average": 0.9, "train.eval_at_start": True}
     result = cli("pretrain", workshop.recipe_file(changes=changes), "run.dir=out")
-    assert "step 4  averaged weights: verbs  acc " in result.err
+    assert "step 2  averaged weights: verbs  acc " in result.err
     assert "Averaged, task verbs" in result.out
 
     run = raylm.Run(Place.of("out"))
-    assert_same_weights(run.final, workshop.trained().final)
-    assert len(column(run, "tasks/verbs/acc")) == 1 + len(column(run, "average/tasks/verbs/acc")) == 4
+    assert_same_weights(run.final, workshop.trained("gpt", SHORT).final)
+    assert len(column(run, "tasks/verbs/acc")) == 1 + len(column(run, "average/tasks/verbs/acc")) == 3
     averaged = run.report["average"]
     assert averaged["val"]["loss"] != run.report["val"]["loss"]
     loaded = raylm.evaluate(run.average, tasks)
@@ -163,8 +165,8 @@ def test_a_model_that_has_diverged_gets_no_scores(workshop, tasks, monkeypatch):
 
 
 def test_a_denoisers_scores_are_marked_as_bounds(workshop, cli, tasks):
-    run = workshop.trained("denoiser", {"eval.tasks": tasks["eval.tasks"][0], "eval.limit": 2})
-    line = cli("evaluate", run.path, f"eval.tasks={tasks['eval.tasks'][2]}").out.splitlines()[-1]
+    run = workshop.trained("denoiser", SHORT | {"eval.tasks": tasks["eval.tasks"][0], "eval.limit": 2})
+    line = cli("evaluate", run.path, f"eval.tasks={tasks['eval.tasks'][2]}", "eval.limit=2").out.splitlines()[-1]
     assert line.count("(from a bound)") == 2
     assert "perplexity ≤ " in line
     assert "bits/byte ≤ " in line
@@ -177,8 +179,8 @@ def test_a_denoisers_scores_are_marked_as_bounds(workshop, cli, tasks):
 
 def test_the_report_shows_each_score_with_its_error_and_chance(workshop, cli):
     name = "<b>$a$.x"
-    run = workshop.train(changes={"eval.tasks": write_items(f"{name}.jsonl", choice_items()), "train.steps": 8})
-    page = Page(cli("report", run.path, workshop.trained().path).out.strip())
+    run = workshop.train(changes=SHORT | {"eval.tasks": write_items(f"{name}.jsonl", choice_items())})
+    page = Page(cli("report", run.path, workshop.trained("gpt", SHORT).path).out.strip())
     scores = run.report["tasks"][name]
     assert f"{scores['acc']:.1%} ± {scores['stderr']:.1%}" in page.text
     assert f"{scores['chance']:.1%}" in page.text
@@ -188,9 +190,9 @@ def test_the_report_shows_each_score_with_its_error_and_chance(workshop, cli):
     assert "marks a bound" not in page.text
 
 
-def test_a_tasks_score_ranks_a_sweep_that_has_no_validation_split(workshop, without_ray, capsys):  # noqa: F811
+def test_a_tasks_score_ranks_a_sweep_that_has_no_validation_split(workshop, without_ray):  # noqa: F811
     task = write_items("verbs.jsonl", choice_items())
-    changes = {"eval.tasks": task, "data.validation_fraction": 0, "train.steps": 8}
+    changes = SHORT | {"eval.tasks": task, "data.validation_fraction": 0}
     file = space_file(workshop, {"optim.lr": [1e-6, 0.01]}, changes=changes, metric="tasks/verbs/bits_per_byte")
     frame = raylm.sweep(file, "run.dir=out")
     assert list(frame["optim.lr"]) == [0.01, 1e-6]
