@@ -1,7 +1,7 @@
 """Task scores and their speed, against lm-eval's own backend for transformers (`HFLM`).
 
 - `agreement` scores distilgpt2 on each task file with both, and compares accuracies and log-likelihoods.
-- `speed` times both on the requests of ARC-Easy, on one thread. Loading the model is not timed.
+- `speed` times both on a part of ARC-Easy, on one thread. Loading the model is not timed.
 - `lambada` scores GPT-2 on all of LAMBADA, for which there is a published result.
 """
 
@@ -35,8 +35,9 @@ PUBLISHED_LAMBADA = "accuracy 0.3256, perplexity 40.06"  # EleutherAI/lm-evaluat
 
 AGREEMENT_ITEMS = 300  # The first of each file.
 AGREEMENT_BATCH_SIZE = 8
-BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
-TUNING_ITEMS = 48  # The backend's batch size is chosen on this many.
+SPEED_STRIDE = 3  # Every Nth item is timed. A part understates raylm, which batches contexts of equal length.
+BATCH_SIZES = (2, 4, 8, 16, 32, 64)
+TUNING_ITEMS = 32  # The backend's batch size is chosen on this many.
 
 # These are lm-eval's own definitions of the tasks, with the field names of the files.
 _CHOICES = {
@@ -102,7 +103,7 @@ def agreement(bench: Bench) -> None:
 def speed(bench: Bench) -> None:
     torch.set_num_threads(1)
     with gzip.open(_task_file(bench, "arc_easy"), "rt", encoding="utf-8") as file:
-        items = [json.loads(line) for line in file]
+        items = [json.loads(line) for line in file][::SPEED_STRIDE]
     theirs = HFLM(MODEL, device="cpu", dtype="float32")
 
     def their_backend(batch_size: int, requests: list[Instance]) -> list[tuple[float, bool]]:
@@ -113,14 +114,14 @@ def speed(bench: Bench) -> None:
     for backend in (our_backend, partial(their_backend, 1)):
         _time(backend, items[:1])  # A first call has costs of its own.
 
-    # The backend sorts by length, so its batches of the whole task have little padding. A random part would have more.
+    # The backend sorts by length, so its batches of many items have little padding. A random few would have more.
     by_length = sorted(items, key=lambda item: len(item["context"]) + max(map(len, item["choices"])))
     typical = by_length[(len(items) - TUNING_ITEMS) // 2 :][:TUNING_ITEMS]
     tuning = {size: _time(partial(their_backend, size), typical).cpu_seconds for size in BATCH_SIZES}
     print("lm-eval's CPU seconds by batch size:", {size: round(seconds, 1) for size, seconds in tuning.items()})
     best_size = min(tuning, key=tuning.__getitem__)
 
-    # Both sides batch better on the whole task than on parts of it. So raylm runs on each side of lm-eval's long turn.
+    # Both sides batch better on many items at once. So raylm runs on each side of lm-eval's long turn.
     results = alternate(
         {
             "raylm before": lambda _: _time(our_backend, items),

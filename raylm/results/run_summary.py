@@ -108,7 +108,7 @@ class RunSummary:
 
     def task_scores(self, prefix: str = "") -> dict[str, tuple[int, Scores]]:
         """For each task, the last step at which it was scored, and those scores."""
-        latest = {}
+        latest: dict[str, tuple[int, Scores]] = {}
         for record in self.metrics:
             latest |= {name: (record["step"], scores) for name, scores in from_metrics(record, prefix).items()}
         # A run that was resumed only to write its report may have tasks that are in no record.

@@ -50,7 +50,7 @@ def evaluate(model: str, changes: dict[str, Any]) -> dict[str, Any]:
     _check_other_corpus(changes)
 
     scoring = Scoring.of(find_model(model), changes)
-    result = {}
+    result: dict[str, Any] = {}
     with Cluster(scoring.config.cluster) as cluster:
         cluster.check()
         leak = scoring.find_leak(cluster)
