@@ -68,7 +68,7 @@ class Zoo(nn.Module):
         self.depthwise = nn.Conv1d(width, width, 3, groups=width)
         self.log_rates = nn.Parameter(torch.zeros(width, 4))
         self.masked = nn.Parameter(torch.eye(width))
-        self.up = nn.Linear(width, 64)
+        self.up = nn.utils.parametrizations.weight_norm(nn.Linear(width, 64))
         self.down = nn.Parameter(torch.zeros(64, width))
 
     def forward(self, ids):
@@ -221,7 +221,7 @@ def test_muon_finds_the_hidden_matrices_of_any_module(mine):
         "attention.out_proj.weight",
         "conv.conv.weight",
         "masked",
-        "up.weight",
+        "up.parametrizations.weight.original1",
         "down",
     }
     assert names == {f"net.{name}" for name in recurrent | others}

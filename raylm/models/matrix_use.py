@@ -4,6 +4,7 @@ A hidden matrix is a weight that multiplies activations, in a matrix product, a 
 leaves out what only looks like one: tables that are looked up or added, the output head, and depthwise filters.
 """
 
+import itertools
 import weakref
 from typing import Any
 
@@ -50,10 +51,10 @@ class MatrixUse(TorchDispatchMode):
                 self.convolved.update(names)
         elif op in _LOOKUPS:
             self.looked_up.update(names)
-        elif _is_dense(result):
-            for name in names:
-                if result.numel() == self.weights[name].numel():
-                    self.names.setdefault(result.untyped_storage(), name)
+        else:
+            for name, output in itertools.product(names, filter(_is_dense, tree_leaves(result))):
+                if output.numel() == self.weights[name].numel():
+                    self.names.setdefault(output.untyped_storage(), name)
         return result
 
     def hidden_matrices(self) -> frozenset[str]:
