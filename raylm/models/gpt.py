@@ -298,7 +298,7 @@ class GPT(Family):
         embeddings = x if self.settings.residual_weights else None
         for index, block in enumerate(self.blocks):
             layer_cache = cache.layers[index] if cache else None
-            inputs = [x, rotary, layer_cache]
+            inputs: list[object] = [x, rotary, layer_cache]
             if self.settings.residual_weights or self.settings.value_embeddings or documents:
                 inputs += [embeddings, self._value_embeddings(ids, index), documents]
             x = self.run(block, *inputs)

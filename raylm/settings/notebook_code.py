@@ -165,9 +165,8 @@ def _functions_of(value: type | FunctionType) -> list[FunctionType]:
     if not isinstance(value, type):
         return [inspect.unwrap(value)]
     members = [member.fget if isinstance(member, property) else member for member in vars(value).values()]
-    functions = [
-        inspect.unwrap(member) for member in members if isinstance(member, FunctionType | staticmethod | classmethod)
-    ]
+    methods: list[Any] = [member for member in members if isinstance(member, FunctionType | staticmethod | classmethod)]
+    functions = [inspect.unwrap(method) for method in methods]
     return [function for function in functions if getattr(function, "__qualname__", "").startswith(value.__qualname__)]
 
 
@@ -184,7 +183,7 @@ def _scope_of(value: type | FunctionType, outer_scope: Mapping[str, Any]) -> dic
 
 def _values_at_definition(value: type | FunctionType, node: ast.stmt) -> dict[str, Any]:
     """Return what the plain names among a definition's bases and default values stood for when it ran."""
-    values = {}
+    values: dict[str, Any] = {}
     if isinstance(value, type) and isinstance(node, ast.ClassDef) and len(node.bases) == len(value.__bases__):
         bases = zip(node.bases, vars(value).get("__orig_bases__", value.__bases__), strict=False)
         values |= {base.id: cls for base, cls in bases if isinstance(base, ast.Name)}

@@ -88,7 +88,7 @@ def extended_family(reference: Any) -> str | None:
 
 def _imported_ancestors(tree: ast.Module, class_name: str) -> Iterator[str]:
     """Yield the full names that the bases of a class may have, and those of its bases in the same file."""
-    full_names = {}
+    full_names: dict[str, str] = {}
     starred_modules = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

@@ -372,7 +372,8 @@ class TrainingLoop:
             self.checkpointer.publish_final(self.progress)
         with wall_time.spent_on(self.progress, "evaluation"):
             self.leak_watch.check_at_end()
-        report = self.metrics.final_report() | {LEAK_KEY: self.leak_watch.leak}
+        report = self.metrics.final_report()
+        report[LEAK_KEY] = self.leak_watch.leak
         report["val"] = self._score_whole("validation")
         if self.train_step.average:
             report["average"] = {

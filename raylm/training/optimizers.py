@@ -142,7 +142,7 @@ class Optimizer:
         The first release gave Muon only the `nn.Linear` weights of a user's family, and its runs go on as they began.
         """
         assigned = set(model.hidden_matrices())
-        stored = {
+        stored: set[Tensor] = {
             parameter
             for name, parameter in model.named_parameters()
             if ("momentum" in state_by_name[name] if state_by_name.get(name) else parameter in assigned)
