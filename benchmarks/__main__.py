@@ -22,6 +22,7 @@ NAMES = [
     "preparation",
     "tokenizing",
     "early_stopping",
+    "comparing",
     "verdicts",
     "scaling",
     "drill",

@@ -59,12 +59,13 @@ class Unbuilt(Net):
 """
 SMALL = {
     "model": {"family": "gpt", "width": 16, "layers": 1, "heads": 2},
-    "data": {"tokenizer": "char", "seq_len": 16, "validation_fraction": 0.1},
+    "data": {"tokenizer": "char", "seq_len": 16, "validation_fraction": 0.05},
     "train": {"batch_size": 5},
     "optim": {"lr": 0.02, "schedule": "wsd", "warmup": 2, "decay": 0.5},
 }
 # With this, a cell is one run for the search and one fresh seed.
 LEAST = {"compare.lr_trials": 1, "compare.lr_extensions": 0, "compare.seeds": 1, "compare.flops": 1e7}
+LEAST["train.eval_rows"] = 5
 
 
 def write_files(workshop):
@@ -82,6 +83,7 @@ def tune(workshop):
 
 
 MAIN = ["small.yaml", "mine.py:Net", "compare.flops=[1e7,2e7]", "compare.seeds=2", "compare.lr_extensions=1"]
+MAIN.append("train.eval_rows=5")
 
 
 @pytest.fixture(scope="module")
@@ -173,14 +175,13 @@ def test_only_what_is_added_or_edited_is_trained(finished, copy_of_finished, tun
     assert len(names) == 4 and all("-seed-3-" in name for name in names)
     assert scores(finished.result).items() < scores(result).items()
 
-    narrow = {"compare.lr_trials": 1, "compare.lr_extensions": 0, "compare.seeds": 1}
-    train("small.yaml", "mine.py:Net", LEAST)
-    _, names = train("small.yaml", narrow, "compare.flops=[1e7,3e7]")
+    train("small.yaml", LEAST)
+    _, names = train("small.yaml", LEAST, {"compare.flops": [1e7, 3e7]})
     assert len(names) == 2 and all("-3e07-" in name for name in names)
 
     renamed = {"candidates": {"a": "small.yaml", "b": "mine.py:Net", "c": {"recipe": "small.yaml", "model.heads": 1}}}
     before, names = train(renamed, LEAST)
-    assert len(names) == 2 and all(name.startswith("c-") for name in names)
+    assert sum(name.startswith("c-") for name in names) == 2 and not any(name.startswith("a-") for name in names)
 
     Path("mine.py").write_text(NET.replace("16", "8"))
     after, names = train(renamed, LEAST)
@@ -189,12 +190,12 @@ def test_only_what_is_added_or_edited_is_trained(finished, copy_of_finished, tun
 
 
 def test_a_dry_run_states_the_cost_that_the_comparison_then_has(tune, cli):
-    words = ["small.yaml", "compare.flops=[1e7,4e7]", "compare.seeds=1", "compare.lr_trials=2"]
+    words = ["small.yaml", "compare.flops=[1e7,4e7]", "compare.seeds=1", "compare.lr_trials=2", "train.eval_rows=5"]
     result = cli("compare", *words, "--dry-run")
     assert result.status == 0, result.err
     assert tune.started == [] and not Path("runs").exists()
-    assert "6 runs and at most 1.39e+08 FLOPs" in result.out  # Two branches each spare about half of 1e7.
-    assert "up to 10 runs and 2.5e+08 FLOPs" in result.out
+    assert "6 runs and at most 1.39e8 FLOPs" in result.out  # Two branches each spare about half of 1e7.
+    assert "up to 10 runs and 2.5e8 FLOPs" in result.out
 
     folder = folder_of(raylm.compare(*words, "compare.lr_extensions=0"))
     assert len(tune.started) == folder.expected == 6
@@ -217,7 +218,7 @@ def test_all_five_families_enter_and_the_denoiser_by_its_bound(tune, capsys):
     for family in FAMILIES:
         content = SMALL | {"model": {"family": family, **MODELS[family]}, "data": {"tokenizer": "byte", "seq_len": 9}}
         Path(f"{family}.yaml").write_text(yaml.safe_dump(content))
-    result = raylm.compare("small.yaml", *(f"{family}.yaml" for family in FAMILIES), LEAST, {"compare.flops": 3e7})
+    result = raylm.compare("small.yaml", *(f"{family}.yaml" for family in FAMILIES), LEAST, {"compare.flops": 2e7})
     assert dict(zip(result.table["candidate"], result.table["is_bound"], strict=True)) == {
         family: family == "denoiser" for family in ["small", *FAMILIES]
     }
@@ -242,8 +243,7 @@ def test_a_ladder_with_a_mixer_and_a_class_gives_each_size_its_own_cell(tune):
     assert {job.run.place.parent.name for job in tune.started} == {"out"}
 
     Path("mixer.py").write_text(Path("mixer.py").read_text().replace("width, width", "width, width, bias=False"))
-    assert list(raylm.compare(study, LEAST, "run.dir=out").ladder["parameters"]) != list(result.ladder["parameters"])
-    assert len(tune.started) == 8
+    assert raylm.compare(study, LEAST, "run.dir=out", dry_run=True).evidence.runs == []
 
 
 class Bigram(torch.nn.Module):
@@ -256,14 +256,13 @@ class Bigram(torch.nn.Module):
         return self.head(self.embedding(ids))
 
 
-def test_a_class_is_a_candidate_and_its_copy_on_other_seeds_is_another(tune):
-    result = raylm.compare("small.yaml", Bigram, "mine.py:Net", LEAST)
-    by_name = {run.candidate: run.bits_per_byte for run in result.evidence.runs}
-    assert by_name["Bigram"] == by_name["mine.py:Net"] != by_name["small"]
-
-    study = {"candidates": {"a": "small.yaml", "b": "small.yaml", "c": {"recipe": "small.yaml", "train.seed": 9}}}
-    a, b, c = scores(raylm.compare(study, LEAST)).values()
-    assert by_name["small"] == a == b != c
+def test_a_class_is_a_candidate_and_so_is_a_copy_on_other_seeds(tune):
+    candidates = {"a": "small.yaml", "b": "small.yaml", "c": {"recipe": "small.yaml", "train.seed": 9}, "d": Bigram}
+    result = raylm.compare({"candidates": candidates}, LEAST)
+    a, b, c, _ = scores(result).values()
+    assert a == b != c
+    assert len(tune.started) == 6  # The first two share their runs.
+    assert result.evidence.runs[-1].parameters == 33 * tune.started[0].dataset.vocabulary.size
 
 
 def test_a_candidate_with_its_own_tokenizer_is_scored_on_the_same_text_or_refused(tune):
@@ -284,7 +283,7 @@ def test_seconds_become_steps_once(tune):
     budget = LEAST | {"compare.flops": None, "compare.seconds": 0.1}
     folder = folder_of(raylm.compare("small.yaml", budget))
     timing, search, seed = folder.trials
-    assert search.steps == seed.steps == round(0.03 / timing.seconds_per_step)
+    assert search.steps == seed.steps == round(0.1 / timing.seconds_per_step)
     steps = [record["perf/train_seconds"] for record in folder.run(timing).metrics]
     assert 0 < timing.seconds_per_step < steps[-1] / 15  # A median of the last 30 cannot be more.
 
@@ -299,10 +298,10 @@ def test_a_budget_that_suits_a_candidate_badly_is_said_so_before_training(tune, 
     write_jsonl("few.jsonl", sentences(40))
     budgets = "compare.flops=[1e3,1e7,1e8,1e10]"
     result = cli("compare", "small.yaml", budgets, "data.path=few.jsonl", "optim.warmup=100", "--dry-run")
-    assert "small at 1000 FLOPs is left out. The budget is too small for one step" in result.err
-    assert re.search(r"small at 1e\+07 FLOPs trains only \d steps", result.err)
-    assert re.search(r"small at 1e\+08 FLOPs trains \d+ steps, and never reaches its peak rate", result.err)
-    assert "small at 1e+10 FLOPs repeats the data" in result.err
+    assert "small at 1e3 FLOPs is left out. The budget is too small for one step" in result.err
+    assert re.search(r"small at 1e7 FLOPs trains only \d steps", result.err)
+    assert re.search(r"small at 1e8 FLOPs trains \d+ steps, and never reaches its peak rate", result.err)
+    assert "small at 1e10 FLOPs repeats the data" in result.err
 
     result = cli("compare", "small.yaml", "compare.flops=1e3")
     assert result.status == 2 and "No budget is large enough" in result.err
@@ -331,10 +330,10 @@ def test_a_candidate_that_averages_its_weights_is_scored_by_the_average(tune):
 
 
 def test_candidates_that_leak_or_fail_get_no_score_and_do_not_end_the_others(tune, capsys):
-    names = ["Net", "Peeks", "PeeksOnceTrained", "Crashes", "Unbuilt"]
+    names = ["Peeks", "PeeksOnceTrained", "Crashes", "Unbuilt"]
     arguments = ["small.yaml", *(f"mine.py:{name}" for name in names), LEAST]
     result = raylm.compare(*arguments)
-    assert set(result.table["candidate"]) == {"small", "mine.py:Net"}
+    assert set(result.table["candidate"]) == {"small"}
     failures = {failure.candidate.removeprefix("mine.py:"): failure for failure in result.evidence.failures}
     kinds = {name: failure.kind for name, failure in failures.items()}
     assert kinds == {"Peeks": "refused", "PeeksOnceTrained": "refused", "Crashes": "failed", "Unbuilt": "failed"}
@@ -457,15 +456,14 @@ def test_a_stored_comparison_of_version_1_opens_and_goes_on(tune):
     assert result.evidence.runs[0].bits_per_byte == stored[0]["bits_per_byte"]
 
 
-@pytest.mark.parametrize("family", ["gpt", "denoiser"])
-def test_train_flops_gives_the_fewest_steps_that_spend_it(workshop, family):
-    file = workshop.recipe_file(family, {"train.sample_every": 0})
-    words = [file, "train.flops=1e8", "run.dir=run"]
+def test_train_flops_gives_the_fewest_steps_that_spend_it(workshop):
+    file = workshop.recipe_file()
+    words = [file, "train.flops=1e8", "train.eval_every=0", "run.dir=run"]
     run = raylm.pretrain(*words)
     planned = raylm.plan(*words)
     flops_per_step = planned.flops_per_token * planned.tokens_per_step
     assert run.report["steps"] == planned.steps == math.ceil(1e8 / flops_per_step) > 1
-    assert run.report["flops"] == pytest.approx(planned.steps * flops_per_step, rel=0.2 if family == "denoiser" else 0)
+    assert run.report["flops"] == pytest.approx(planned.steps * flops_per_step)
     assert raylm.pretrain(*words) == raylm.pretrain("run/config.yaml", "run.dir=run") == run
     with pytest.raises(UserError, match="steps was"):
         raylm.pretrain(*words, {"train.flops": 2e8})

@@ -16,12 +16,13 @@ from raylm.cli import commands, flags
 from raylm.errors import UserError
 from raylm.results.finding import find_model
 from raylm.results.scoring import Scoring
-from raylm.settings import recipe, space
+from raylm.settings import recipe, space, study
 from raylm.storage import Place
 from tests.support import ROOT, column, sentences
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 OWN_FAMILY = ROOT / "docs/own-family.md"
+COMPARING = ROOT / "docs/comparing.md"
 TUTORIAL = ROOT / "docs/tutorial.md"
 
 # In running text, a command is meant to be typed if it has a setting or a flag, or names a target of make.
@@ -72,6 +73,8 @@ def check_raylm_command(words, workshop):
         recipe.load(*commands.recipe_first(list(arguments["settings"])))
     elif name == "sweep":
         space.load(arguments["space"], *arguments["settings"])
+    elif name == "compare":
+        study.load(*arguments["words"])
     elif name == "evaluate":
         # A small trained model stands in for the one that the command names.
         model = find_model(str(workshop.trained("gpt").path))
@@ -125,6 +128,7 @@ def test_a_command_parses(line, workshop):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(recipe.load("gpt-tiny").to_yaml())
     Path("space.yaml").write_text(code_blocks(ROOT / "docs/sweeps.md", "yaml")[0])
+    Path("study.yaml").write_text(code_blocks(COMPARING, "yaml")[0])
 
     without_redirection = line.partition(" > ")[0]
     check_command(shlex.split(without_redirection, comments=True), workshop)
@@ -225,6 +229,17 @@ def test_the_tutorial_leads_from_text_files_to_a_model_in_transformers(cli, caps
 
     exec(code_blocks(TUTORIAL, "python")[0], {})
     assert capsys.readouterr().out.startswith("Once upon a time")
+
+
+def test_the_idea_of_the_comparison_tutorial_is_causal_and_its_study_can_be_planned(cli, workshop):
+    Path("mine.py").write_text(code_blocks(COMPARING, "python")[0])
+    Path("mixers.py").write_text(code_blocks(COMPARING, "python")[1])
+    Path("study.yaml").write_text(code_blocks(COMPARING, "yaml")[0])
+    small = [f"data.path={workshop.corpus}", "data.tokenizer=char", "data.seq_len=8", "--dry-run"]
+    for words in (["gpt-tiny", "mine.py:Net", "compare.flops=1e10"], ["study.yaml"]):
+        result = cli("compare", *words, *small)
+        assert result.status == 0, result.err
+        assert "refused" not in result.err and "cannot be built" not in result.err
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from raylm.cluster.resources import DATA_NODE_LABEL
 from raylm.storage import Place
 from tests.clusters import Command, Gates, LocalCluster, MetadataService, raylm_command
 from tests.support import ROOT, assert_same_weights, column, free_port, results, wait_until
+from tests.without_tune import in_process_tune
 
 pytestmark = pytest.mark.ray
 shared_head = pytest.mark.xdist_group("head")
@@ -136,6 +137,31 @@ def test_check_visits_each_kind_of_node_and_trains_on_all_workers(workshop, clus
         for check in ("storage", "device cpu ok", "fast path head_loss ok"):
             assert any(row.startswith(f"{node} {check}") for row in rows), output
     assert "gloo on 2 workers" in output and "(fp32, 2 workers, random ids)" in output
+
+
+@shared_head
+def test_a_comparison_on_two_nodes_gives_the_scores_of_one_in_this_process(workshop, cluster):
+    recipe = workshop.recipe_file(changes={"optim.schedule": "wsd", "train.micro_batch_size": None})
+    words = [recipe, "compare.flops=[5e7,1e8]", "compare.seeds=1", "compare.lr_trials=1", "compare.lr_extensions=0"]
+    words.append("train.eval_rows=7")
+    with in_process_tune():
+        expected = raylm.compare(*words, "run.dir=here")
+
+    on_ray = [
+        sys.executable,
+        ROOT / "pipelines/compare.py",
+        *words,
+        "run.dir=out",
+        f"cluster.address={cluster.address}",
+    ]
+    node = cluster.add_node(cpus=1)
+    try:
+        output = Command(*on_ray).ends_with(0)
+    finally:
+        node.kill()
+    assert "Training 2 runs at a time" in output
+    runs = json.loads(Path("out/results.json").read_text())["runs"]
+    assert [run["bits_per_byte"] for run in runs] == list(expected.runs["bits_per_byte"])
 
 
 @shared_head

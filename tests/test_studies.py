@@ -28,7 +28,7 @@ def test_all_families_get_the_first_recipes_data_and_keep_their_own_training():
         config = variant.config
         assert config.data == loaded.shared.data
         assert (config.model, config.optim, config.train.batch_size) == (own.model, own.optim, own.train.batch_size)
-        assert (config.train.steps, config.train.eval_every, config.train.eval_rows) == (None, 0, 512)
+        assert (config.train.steps, config.train.eval_every, config.train.eval_rows) == (None, 0, 256)
         assert (config.cluster.workers, config.cluster.threads) == (0, 1)
 
     data = loaded.shared.data
@@ -83,13 +83,13 @@ def test_a_study_files_settings_give_way_to_the_command_line_and_those_to_a_cand
 
     changed = configs("my.yaml", "optim.lr=0.03", "candidates.v1.5.model.layers=4", "compare.flops=[2T]")
     assert {name: (it.model.width, it.model.layers, it.optim.lr) for name, it in changed.items()} == {
-        "base (small)": (32, 2, 0.03),
-        "base (large)": (64, 2, 0.03),
-        "v1.5 (small)": (32, 4, 0.1),
-        "v1.5 (large)": (64, 4, 0.1),
-        "bytes (one)": (96, 2, 0.03),
+        "base (size small)": (32, 2, 0.03),
+        "base (size large)": (64, 2, 0.03),
+        "v1.5 (size small)": (32, 4, 0.1),
+        "v1.5 (size large)": (64, 4, 0.1),
+        "bytes (size one)": (96, 2, 0.03),
     }
-    own_data = changed["bytes (one)"].data
+    own_data = changed["bytes (size one)"].data
     assert (own_data.tokenizer, own_data.vocab_size, own_data.seq_len) == ("byte", None, 256)
 
 
@@ -139,7 +139,7 @@ def test_a_bad_command_is_refused_before_anything_is_written(cli, words, expecte
         ({"candidates": {"a": {"recipe": "gpt-tiny", "model.width": 8}}}, "each size of a sets its own"),
         ({"candidates": {"a": {"recipe": "gpt-tiny", "ladder": {"s": None}}}}, "ladder has no effect"),
         ({"ladder": [32, 64]}, "A ladder gives each size a name"),
-        ({"ladder": {"odd": {"model.width": 33}}}, r"base \(odd\): model.width=33"),
+        ({"ladder": {"odd": {"model.width": 33}}}, r"base \(size odd\): model.width=33"),
         ({"setings": {}}, "Did you mean settings?"),
     ],
 )

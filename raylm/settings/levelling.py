@@ -27,7 +27,8 @@ _DECIDED_BY_THE_COMPARISON = {
     "train.resume_from": "each run must train all of its budget itself. Use train.init_from",
     "wandb.name": "each run gets a name of its own. Use wandb.group",
 }
-_DEFAULTS = {"train.sample_every": 0, "train.keep_checkpoints": 1}
+# There are many short runs, so all that is not training must be cheap. Each rate is scored on the same rows.
+_DEFAULTS = {"train.sample_every": 0, "train.keep_checkpoints": 1, "train.eval_rows": 256}
 _DEFAULT_HELD_OUT_FRACTION = DataSettings.model_fields["validation_fraction"].default
 _MAX_TEST_FRACTION = 0.1  # Unless the user asks for more.
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -77,6 +77,10 @@ class CompareSettings(Section):
         return self
 
     @property
+    def unit(self) -> Literal["flops", "seconds"]:
+        return "flops" if self.flops else "seconds"
+
+    @property
     def budgets(self) -> list[float]:
         """The budgets in either unit, the smallest first."""
         return self.flops or self.seconds
@@ -128,7 +132,7 @@ class _Entry:
 
 
 def label(candidate: str, size: str | None) -> str:
-    return f"{candidate} ({size})" if size else candidate
+    return f"{candidate} (size {size})" if size else candidate
 
 
 def load(*arguments: Candidate | Override) -> Study:

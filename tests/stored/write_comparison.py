@@ -36,6 +36,9 @@ if __name__ == "__main__":
     for name in ("checkpoints", "best", "final"):
         for folder in Path("comparison").glob(f"*/{name}"):
             shutil.rmtree(folder)
-    for name in ("figure.*", "report.html", "**/.lock"):
+    for name in ("figure.*", "report.html", ".written.json", "**/.lock"):
         for file in Path("comparison").glob(name):
             file.unlink()
+    for file in Path("comparison").rglob("*"):
+        if file.is_file():
+            file.write_text(file.read_text().replace(os.getcwd(), "/example"))

@@ -1,11 +1,13 @@
 """What the terminal shows of a comparison: what was levelled, what it will cost, and its trials as they end."""
 
 import re
+import time
 
 from raylm import terminal
 from raylm.drivers.compare import evidence
 from raylm.drivers.compare.entrants import Lineup, refusal
 from raylm.drivers.compare.schedule import Schedule, Work
+from raylm.results.comparison.wording import budget_text
 from raylm.settings.study import Study, label
 from raylm.terminal import duration, facts, plural, say, short, show, table, warn
 
@@ -16,6 +18,8 @@ class Display:
         self.lineup = lineup
         self.schedule = schedule
         self.warned: set[str] = set()
+        self.start_time = time.monotonic()
+        self.seconds_in_steps = 0.0  # Of the trials that have completed since then.
 
     def announce_start(self, is_only_plan: bool = False) -> None:
         """With `is_only_plan`, this is the command's result. It then goes to standard output, if that is free."""
@@ -42,7 +46,7 @@ class Display:
             steps = "to be timed" if cell.steps is None else f"{cell.steps:,}"
             epochs = f"{max(entrant.loader.epochs(cell.steps).values()):.2g}" if cell.steps else ""
             sizes = [short(entrant.parameters), short(entrant.flops_per_token)]
-            rows.append([entrant.variant, *sizes, f"{cell.budget:.4g}", steps, epochs])
+            rows.append([entrant.variant, *sizes, budget_text(cell.budget, self.study.compare.unit), steps, epochs])
         return rows
 
     def _cost(self) -> dict[str, str]:
@@ -70,10 +74,15 @@ class Display:
         return lines
 
     def _amount(self, cost: float) -> str:
-        return f"{cost:.3g} FLOPs" if self.schedule.settings.flops else f"{duration(cost)} of training steps"
+        return (
+            budget_text(cost, "flops", digits=3)
+            if self.schedule.settings.flops
+            else f"{duration(cost)} of training steps"
+        )
 
     def announce_end(self, work: Work) -> None:
         trial, cell = work
+        self.seconds_in_steps += trial.own_seconds
         folder = self.schedule.folder
         done = sum(other.status != "unfinished" for other in folder.trials)
         subject = {
@@ -96,6 +105,13 @@ class Display:
         say(f"[{done}/{folder.expected}] {subject}: {outcome}")
         self._warn_of_news()
 
+    def announce_time(self, concurrency: int) -> None:
+        seconds = time.monotonic() - self.start_time
+        say(
+            f"That took {duration(seconds)}. The runs that completed have spent {duration(self.seconds_in_steps)} in "
+            f"training steps, {concurrency} at a time."
+        )
+
     def pass_on_warning(self, work: Work, text: str) -> None:
         """A search tries poor rates on purpose, so only the warnings of the fresh seeds are worth reading."""
         if work.trial.role == "seed":
@@ -104,6 +120,9 @@ class Display:
     def _warn_of_news(self) -> None:
         for candidate, leak in self.schedule.leaks.items():
             self._warn_once(f"{candidate} is refused. {refusal(leak)}")
+        for cell in self.schedule.cells:
+            if cell.steps == 0:
+                self._warn_once(f"{evidence.describe(cell)} is left out. {evidence.too_small(cell)}")
         for note in evidence.cautions(self.schedule):
             self._warn_once(note)
 

@@ -20,7 +20,7 @@ from raylm.results.comparison.files import write_files
 from raylm.results.comparison.result import Comparison
 from raylm.settings.study import Study
 from raylm.storage import Place, digest, storage_root
-from raylm.terminal import facts, plural, say
+from raylm.terminal import command, facts, plural, say
 from raylm.training.tasks.suite import check_tasks
 
 _DIGEST_CHARACTERS = 8  # How much of the identity's hash goes into a default folder name.
@@ -69,7 +69,8 @@ def _plan(study: Study, lineup: Lineup, folder: ComparisonFolder) -> Schedule:
     schedule = Schedule(lineup.entrants, study.compare, folder)
     trials.reopen_for_new_tasks(schedule)
     if schedule.cells and all(cell.steps == 0 for cell in schedule.cells):
-        raise UserError(f"No budget is large enough. {evidence.cautions(schedule)[0]}")
+        cell = schedule.cells[-1]
+        raise UserError(f"No budget is large enough. {evidence.describe(cell)}: {evidence.too_small(cell)}")
     return schedule
 
 
@@ -110,7 +111,8 @@ def _tune(study: Study, schedule: Schedule, display: Display, cluster: Cluster, 
 
     resources = cluster.worker_resources
     concurrency = min(resources.runs_at_once(study.compare.concurrency), schedule.folder.expected)
-    say(f"Training {plural(concurrency, 'run')} at a time.")
+    watch = command("status", "--watch", schedule.folder.place)
+    say(f"Training {plural(concurrency, 'run')} at a time. To follow their steps: {watch}")
     if resources.capacity_now is not None and not study.compare.concurrency:
         say("raylm does not know how far this cluster can grow. Set compare.concurrency to train more runs at a time.")
 
@@ -123,5 +125,6 @@ def _tune(study: Study, schedule: Schedule, display: Display, cluster: Cluster, 
         variables=mlflow_store.environment_for_trials() if "mlflow" in study.shared.run.trackers else {},
     )
     tuning.tune(search, cluster, concurrency=concurrency, scratch=schedule.folder.place.new_draft())
+    display.announce_time(concurrency)
     if search.error:
         raise search.error

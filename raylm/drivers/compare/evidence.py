@@ -8,6 +8,7 @@ from raylm.data.dataset import Dataset
 from raylm.drivers.compare.entrants import Lineup, refusal
 from raylm.drivers.compare.schedule import Cell, Schedule, can_branch
 from raylm.results.comparison.records import Evidence, Failure, ScoredRun, Search
+from raylm.results.comparison.wording import cell_text
 from raylm.settings.section import flatten
 from raylm.settings.study import Study
 from raylm.terminal import plural, short, size
@@ -30,7 +31,7 @@ def collect(study: Study, lineup: Lineup, schedule: Schedule) -> Evidence:
         name=study.name,
         path=str(schedule.folder.place),
         candidates=study.candidates,
-        unit="flops" if study.compare.flops else "seconds",
+        unit=study.compare.unit,
         runs=[_run(cell, trial, schedule) for cell in cells for trial in cell.seeds if trial.status == "completed"],
         searches=[_search(cell) for cell in cells if cell.search and cell.search.is_over],
         failures=failures,
@@ -79,9 +80,9 @@ def _extent(dataset: Dataset, split: str) -> str:
 
 
 def describe(cell: Cell) -> str:
-    """Such as "gpt-tiny at 1e+12 FLOPs"."""
-    unit = "s" if cell.timing else "FLOPs"
-    return f"{cell.entrant.variant} at {cell.budget:.4g} {unit}"
+    """Such as "gpt-tiny at 1e12 FLOPs"."""
+    variant = cell.entrant.variant
+    return cell_text(variant.candidate, cell.budget, variant.size, "seconds" if cell.timing else "flops")
 
 
 def cautions(schedule: Schedule) -> list[str]:
@@ -104,8 +105,6 @@ def cautions(schedule: Schedule) -> list[str]:
 
 
 def _cautions_of(cell: Cell) -> Iterator[str]:
-    if cell.steps == 0:
-        yield f"{describe(cell)} is left out. {_too_small(cell)}"
     if not cell.steps:
         return
     if cell.steps < MIN_USEFUL_STEPS:
@@ -122,7 +121,7 @@ def _cautions_of(cell: Cell) -> Iterator[str]:
         )
 
 
-def _too_small(cell: Cell) -> str:
+def too_small(cell: Cell) -> str:
     if cell.timing:
         return f"The budget is too small for one step, which takes {cell.timing.seconds_per_step:.3g} s."
     return f"The budget is too small for one step, which takes {cell.entrant.flops_per_step:.3g} FLOPs."
@@ -182,7 +181,7 @@ def _failures_of(cell: Cell) -> Iterator[Failure]:
         return failure(kind="failed" if trial.status == "failed" else "diverged", reason=trial.reason, seed=seed)
 
     if cell.steps == 0:
-        yield failure(kind="refused", reason=_too_small(cell))
+        yield failure(kind="refused", reason=too_small(cell))
     elif cell.seeds:
         yield from (of_trial(trial, trial.seed) for trial in cell.seeds if trial.status != "completed")
     else:  # The timing or the search has not ended, or has ended without a score.

@@ -170,7 +170,9 @@ def can_branch(entrant: Entrant) -> bool:
 
 def _name(cell: Cell, role: Role, lr: float, seed: int, key: str) -> str:
     """Name a run folder. A candidate's name may hold any characters, so only the harmless ones are kept."""
-    entrant = re.sub(r"[^A-Za-z0-9_]+", "-", str(cell.entrant.variant))[:_MAX_NAME_CHARACTERS].strip("-") or "model"
+    variant = cell.entrant.variant
+    words = re.findall(r"[A-Za-z0-9_]+", f"{variant.candidate} {variant.size or ''}")
+    entrant = "-".join(words)[:_MAX_NAME_CHARACTERS] or "model"
     budget = f"{cell.budget:.3g}".replace("+", "")
     purpose = {"timing": "timing", "search": f"{budget}-lr-{lr:g}", "seed": f"{budget}-seed-{seed}"}[role]
     return f"{entrant}-{purpose}-{key[:_NAME_HASH_DIGITS]}"

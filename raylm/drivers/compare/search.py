@@ -38,7 +38,8 @@ class CompareSearch(BaseSearch):
         self.on_warning = on_warning
         self.variables = variables
 
-        self.running: dict[str, Work] = {}  # By Tune's id of the point.
+        self.started: dict[str, Work] = {}  # By Tune's id of the point.
+        self.running: dict[str, Work] = {}  # Those of them that have not ended.
         self.held_back: set[str] = set()  # The trials that the user has stopped singly. They wait for the next start.
         self.is_waiting = False  # Tune asks ten times a second, but nothing can change until a trial ends.
 
@@ -52,7 +53,7 @@ class CompareSearch(BaseSearch):
             with self.stopping_on_error():
                 start = self._prepare(work)
                 if start:
-                    self.running[point_id] = work
+                    self.started[point_id] = self.running[point_id] = work
                     return start
         return WAIT if self.running and not self.should_stop() else None
 
@@ -73,7 +74,7 @@ class CompareSearch(BaseSearch):
 
     def on_result(self, point_id: str, result: Result) -> bool:
         """Record a result, and return whether its trial should go on."""
-        work = self.running[point_id]
+        work = self.started[point_id]
         self.note_storage_error(result)
         if "warning" in result:
             self.on_warning(work, result["warning"])
@@ -84,13 +85,14 @@ class CompareSearch(BaseSearch):
         return not is_refused
 
     def on_done(self, point_id: str) -> None:
-        trial = self.running.pop(point_id).trial
+        self.running.pop(point_id, None)
+        trial = self.started[point_id].trial
         if trial.status == "unfinished":
             self.held_back.add(trial.name)
         self.is_waiting = False
 
     def on_crash(self, point_id: str) -> None:
-        work = self.running[point_id]
+        work = self.started[point_id]
         # A process that dies while the comparison is stopping is not the trial's fault, so the next start resumes it.
         if work.trial.status == "unfinished" and not self.should_stop():
             write_error(self.folder.run(work.trial), f"{CRASH_REASON} The comparison's ray.log may say more.\n")

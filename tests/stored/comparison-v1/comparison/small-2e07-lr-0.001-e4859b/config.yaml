@@ -31,7 +31,7 @@ model:
   mixer: null
   mlp: null
 data:
-  path: /tmp/w/wt/compare/tests/stored/comparison-v1/corpus.jsonl
+  path: /example/corpus.jsonl
   validation_path: null
   test_path: null
   mixture: {}
@@ -42,6 +42,7 @@ data:
   format: null
   field: text
   prompt_field: null
+  chat_template: null
   delimiter: null
   quoting: null
   header: null
@@ -56,7 +57,7 @@ data:
   tokenizer_sample: 32000000
   seq_len: 16
   stride: null
-  seed: 1338
+  seed: 1337
   shuffle_shards: null
   cache_dir: null
 train:
@@ -66,7 +67,7 @@ train:
   flops: null
   batch_size: 5
   micro_batch_size: null
-  seed: 1
+  seed: 0
   precision: auto
   compile: false
   recompute: false
@@ -76,7 +77,7 @@ train:
   log_layer_norms: false
   profile: null
   eval_every: 0
-  eval_rows: 512
+  eval_rows: 256
   eval_at_start: false
   sample_every: 0
   sample_prompt: Once upon a time
