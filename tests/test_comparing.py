@@ -267,16 +267,18 @@ def test_a_class_is_a_candidate_and_so_is_a_copy_on_other_seeds(tune):
 
 def test_a_candidate_with_its_own_tokenizer_is_scored_on_the_same_text_or_refused(tune):
     own = {"recipe": "small.yaml", "data.tokenizer": "bpe", "data.vocab_size": 270}
-    study = {"candidates": {"char": "small.yaml", "bpe": own}}
-    result = raylm.compare(study, LEAST)
+    study = {"candidates": {"bytes": "small.yaml", "bpe": own}, "settings": {"data.tokenizer": "byte"}}
+    Path("one.txt").write_text("\n".join(f"é {text} " for text in sentences(120)), encoding="utf-8")
+    result = raylm.compare(study, LEAST, "data.path=one.txt")
     assert "bpe has its own, of 270 ids" in result.evidence.levelled["data.tokenizer"]
-    datasets = {job.dataset.identity: job.dataset for job in tune.started}.values()
-    assert len(datasets) == 2
-    assert len({tuple(documents(dataset, "test")) for dataset in datasets}) == 1
+    one, other = {job.dataset.identity: job.dataset for job in tune.started}.values()
+    for split in ("train", "validation", "test"):
+        assert documents(one, split) == documents(other, split)
+    assert scores(raylm.compare(study, LEAST, "data.path=one.txt", dry_run=True)) == scores(result)
 
-    Path("one.txt").write_text(" ".join(sentences(120)))
+    raylm.compare(study, LEAST, dry_run=True)  # This corpus holds out whole documents.
     with pytest.raises(UserError, match="would be another text"):
-        raylm.compare(study, LEAST, "data.path=one.txt")
+        raylm.compare(study, LEAST, "data.mixture.a.path=one.txt")
 
 
 def test_seconds_become_steps_once(tune):

@@ -104,7 +104,7 @@ def test_a_partial_loss_is_marked_and_ranks_last(workshop, unfinished_run):
     assert list(figures) == ["whole", "partial"]
     assert (figures["partial"]["validation loss"], figures["partial"]["bits per byte"]) == ("0.5*", "0.25*")
     assert figures["whole"]["validation loss"] == f"{workshop.trained().report['val']['loss']:.5g}"
-    assert "* A partial figure: the last evaluation of an unfinished run" in page.text
+    assert "* A partial figure: the last evaluation during training" in page.text
     assert "differ in" not in page.text
 
 

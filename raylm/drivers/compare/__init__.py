@@ -6,6 +6,7 @@ rate on the validation split, and then trains fresh seeds that are scored on the
 
     driver     a whole comparison, from its study to its results
     entrants   prepares each entrant's data, measures its model, and refuses one that sees the future
+    same_text  gives an entrant with its own tokenizer the same held-out text
     imports    finds the files that a user's model imports, so that editing one of them counts as a change
     rates      which learning rates to try
     schedule   which trials the cells need, given those that have ended, and which of them can start

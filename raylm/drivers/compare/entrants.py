@@ -12,6 +12,7 @@ from raylm.data.dataset import HELD_OUT_SPLITS, Dataset
 from raylm.data.loader import BatchLoader, check_size
 from raylm.drivers import micro_batching
 from raylm.drivers.compare.imports import hashes_of_imports
+from raylm.drivers.compare.same_text import prepare_same_text
 from raylm.drivers.jobs import JobBuilder
 from raylm.errors import UserError
 from raylm.results.comparison.records import Failure
@@ -83,18 +84,16 @@ def admit(
     lineup = Lineup(shared.prepare(mapper), failures=list(failures))
     _check_splits(lineup.dataset)
 
-    datasets = {_data_key(shared): lineup.dataset}
     for variant, builder in checked:
-        key = _data_key(builder)
-        if key not in datasets:
-            datasets[key] = builder.prepare(mapper)
-            _check_same_text(variant, datasets[key], lineup.dataset)
+        dataset = lineup.dataset
+        if _tokenizer_of(builder) != _tokenizer_of(shared):
+            builder, dataset = prepare_same_text(str(variant), builder, lineup.dataset, mapper)
         try:
-            leak = _find_leak(variant, builder, datasets[key])
+            leak = _find_leak(variant, builder, dataset)
             if leak:
                 lineup.failures.append(Failure(candidate=variant.candidate, kind="refused", reason=refusal(leak)))
             else:
-                lineup.entrants.append(_measure(variant, builder, datasets[key]))
+                lineup.entrants.append(_measure(variant, builder, dataset))
         except Exception as error:
             lineup.failures.append(_failure(variant, error))
 
@@ -119,9 +118,9 @@ def _failure(variant: Variant, error: Exception) -> Failure:
     return Failure(candidate=variant.candidate, size=variant.size, kind="failed", reason=describe_error(error))
 
 
-def _data_key(builder: JobBuilder) -> str:
+def _tokenizer_of(builder: JobBuilder) -> tuple[object, ...]:
     data = builder.config.data
-    return repr((data.tokenizer, data.vocab_size, data.tokenizer_sample, builder.tokenizer and builder.tokenizer.hash))
+    return data.tokenizer, data.vocab_size, data.tokenizer_sample, builder.tokenizer and builder.tokenizer.hash
 
 
 def _check_splits(dataset: Dataset) -> None:
@@ -132,19 +131,6 @@ def _check_splits(dataset: Dataset) -> None:
             raise UserError(
                 f"The data has no {split} split. A comparison chooses learning rates on the validation split, and "
                 f"scores on the test split. Set data.{split}_fraction or data.{split}_path when the data is prepared."
-            )
-
-
-def _check_same_text(variant: Variant, dataset: Dataset, shared: Dataset) -> None:
-    """Whole documents are held out whatever the tokenizer, but the tail of a corpus is cut at a count of tokens."""
-    if dataset.path == variant.config.data.path:
-        raise UserError(f"{variant} has its own tokenizer, but data.path is already tokenized. Give the corpus itself.")
-    for split in HELD_OUT_SPLITS:
-        if any(dataset.totals(split)[unit] != shared.totals(split)[unit] for unit in ("documents", "bytes")):
-            raise UserError(
-                f"{variant} has its own tokenizer, with which the {split} split would be another text, since it is cut "
-                "off the corpus by tokens. Divide the corpus into documents, as with data.separator=blank-line, or "
-                "give data.validation_path and data.test_path."
             )
 
 
