@@ -89,6 +89,9 @@ def _check_input_kind(config: Config, origin: ModelFolder) -> None:
 
 def warn_of_shorter_sequences(config: Config, origin: ModelFolder) -> None:
     """The recipe's `data.seq_len` stands, since the origin's may need far more memory than the recipe was made for."""
+    sources = config.data.sources().values()
+    if sources and all(source.prompt_field for source in sources):
+        return  # An example sets its own length, and one that does not fit gets a warning of its own.
     if config.train.init_from and config.data.seq_len < origin.longest_seq_len:
         warn(
             f"data.seq_len={config.data.seq_len} is shorter than the {origin.longest_seq_len:,} tokens of context that "
