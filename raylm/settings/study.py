@@ -28,7 +28,7 @@ MAX_SEEDS = 1_000
 MAX_BUDGETS = 100
 MAX_RATES = 20  # Both for the first learning rates and for the extensions.
 MAX_RATE_FACTOR = 10
-MAX_CELLS = 10_000  # Candidates times sizes times budgets.
+MAX_CELLS = 1_000  # Candidates times sizes times budgets.
 
 _CANDIDATES_PREFIX = "candidates."
 _COMPARE_PREFIX = "compare."

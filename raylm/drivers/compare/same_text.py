@@ -40,7 +40,7 @@ def prepare_same_text(name: str, builder: JobBuilder, shared: Dataset, mapper: M
 
     if not _holds_out_the_same(dataset, shared) and _can_be_decoded(shared, data):
         paths = {PATH_SETTINGS[split]: _write_text(shared, split) for split in SPLITS}
-        data = DataSettings(**data.model_dump(include=_KEPT_SETTINGS), **paths)
+        data = DataSettings.checked(data.model_dump(include=_KEPT_SETTINGS) | paths)
         builder = replace(builder, config=builder.config.model_copy(update={"data": data}))
         dataset = builder.prepare(mapper)
 
