@@ -12,6 +12,7 @@ from raylm.data.build.corpus import Corpus
 from raylm.data.dataset import Dataset
 from raylm.data.read import documents
 from raylm.data.read.inputs import TokenIds
+from raylm.errors import UserError
 from raylm.settings.config import MAX_VOCAB_SIZE, DataSettings
 from raylm.storage import Place, storage_root
 
@@ -29,7 +30,10 @@ def check_examples(settings: DataSettings) -> None:
         return
 
     cache = Place.of(settings.cache_dir) if settings.cache_dir else storage_root() / "cache"
-    corpus = Corpus.find(settings.model_copy(update={"chat_template": None}), cache)
+    try:
+        corpus = Corpus.find(settings.model_copy(update={"chat_template": None}), cache)
+    except UserError:  # This is no fault of a record. Preparing reports it, after any mistake in the model's name.
+        return
     if corpus.archives or corpus.size > LOCAL_SURVEY_BYTES:
         return
     for unit in corpus.units(tokenizer.of_bytes()):
