@@ -104,7 +104,7 @@ class Family(nn.Module):
         raise NotImplementedError
 
     def logits(self, features: Tensor) -> Tensor:
-        """Map features [..., width] to logits [..., at least vocabulary.size], treating each position alone.
+        """Map features [..., width] to logits [..., at least vocabulary.scored_size], each position alone.
 
         This is separate from `features` so that the large logits can be computed in chunks, or for the last position
         only. By default, the features are the logits.
@@ -182,7 +182,7 @@ class Family(nn.Module):
         the matrices instead.
         """
         weights = _weights_of(self, nn.Linear)
-        ends_with_head = bool(weights) and len(weights[-1]) >= self.vocabulary.size
+        ends_with_head = bool(weights) and len(weights[-1]) >= self.vocabulary.scored_size
         return weights[:-1] if ends_with_head else weights
 
     def input_tables(self) -> list[Tensor]:
@@ -318,12 +318,12 @@ class Family(nn.Module):
     def never_sampled(self, width: int) -> list[int]:
         """Return the ids to exclude from sampling, given that there are `width` logits.
 
-        These are the ids beyond the vocabulary, such as padding and a family's own special tokens, and the unknown
-        token, unless it also ends documents.
+        These are the ids that are only read, those beyond the vocabulary, such as padding and a family's own special
+        tokens, and the unknown token, unless it also ends documents.
         """
-        excluded = list(range(self.vocabulary.size, width))
+        excluded = list(range(self.vocabulary.scored_size, width))
         unknown_id = self.vocabulary.unknown_id
-        if unknown_id is not None and unknown_id != self.vocabulary.end_id:
+        if unknown_id is not None and unknown_id != self.vocabulary.end_id and unknown_id < width:
             excluded.append(unknown_id)
         return excluded
 

@@ -61,7 +61,7 @@ class MatrixUse(TorchDispatchMode):
         """Return their names. A layer that this pass did not run, such as an idle expert, is judged by its type."""
         names = _layer_weights(self.model) | {name for name in self.multiplied if self._is_matrix(name)}
         last = self.multiplied[-1] if self.multiplied else None
-        if last and max(self.weights[last].shape) >= self.model.vocabulary.size:
+        if last and max(self.weights[last].shape) >= self.model.vocabulary.scored_size:
             names.discard(last)  # The output head.
         return frozenset(names - self.looked_up)
 

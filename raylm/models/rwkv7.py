@@ -309,7 +309,10 @@ class RWKV7(Family):
         self.ln_in = nn.LayerNorm(settings.width)
         self.blocks = nn.ModuleList(Block(settings, layer) for layer in range(settings.layers))
         self.ln_out = nn.LayerNorm(settings.width)
-        self.head = nn.Linear(settings.width, padded_vocab_size, bias=False)
+        # The original keeps a text's ids in a table of their own. Here they are the last rows of the one table, which
+        # is the same function. As there, the head has no output for them.
+        outputs = vocabulary.scored_size if vocabulary.prompt_only else padded_vocab_size
+        self.head = nn.Linear(settings.width, outputs, bias=False)
 
     def features(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
         advance_cache(cache, ids.shape[1], self.context)

@@ -94,7 +94,7 @@ def _trace_step(model: Family, tensors: AbstractContextManager[Any]) -> Trace:
     is_piece = model.settings.layout(model.vocabulary.is_text) == "pieces"
     length = model.seq_len - 1 if is_piece and not model.is_causal else model.seq_len + 1
     generator = np.random.default_rng(0)
-    sequences = list(generator.integers(model.vocabulary.size, size=(SEQUENCES, length)))
+    sequences = list(generator.integers(model.vocabulary.scored_size, size=(SEQUENCES, length)))
 
     model.train().begin_step(0)
     model.requires_grad_(False)

@@ -58,7 +58,7 @@ def _random_sequences(blueprint: Blueprint, generator: np.random.Generator) -> l
         lengths = [blueprint.seq_len + 1] * SEQUENCES
     else:
         lengths = [max(2, (blueprint.seq_len - 1) // (index + 1)) for index in range(SEQUENCES)]
-    return [generator.integers(blueprint.vocabulary.size, size=length) for length in lengths]
+    return [generator.integers(blueprint.vocabulary.scored_size, size=length) for length in lengths]
 
 
 def _objective(model: Family, batch: Batch, part: slice) -> float:

@@ -209,7 +209,7 @@ class _Probe:
             return self._fingerprints(ids, is_training, self.precision)
 
     def _random_ids(self, rows: int) -> Tensor:
-        ids = self.random.integers(self.model.vocabulary.size, size=(rows, self.length))
+        ids = self.random.integers(self.model.vocabulary.scored_size, size=(rows, self.length))
         # Code that handles the ends of documents should run too.
         for row in range(0, rows, 2):
             ids[row, self.random.integers(self.length)] = self.model.vocabulary.end_id
@@ -217,7 +217,7 @@ class _Probe:
 
     def _replaced(self, ids: Tensor, cuts: Tensor) -> Tensor:
         """Give every position from its row's cut on another token."""
-        size = self.model.vocabulary.size
+        size = self.model.vocabulary.scored_size
         others = (ids + torch.from_numpy(self.random.integers(1, max(2, size), size=ids.shape))) % size
         return torch.where(torch.arange(self.length) < cuts[:, None], ids, others)
 

@@ -46,7 +46,7 @@ def random_sequences(config: Config, blueprint: Blueprint, seed: int = 0) -> lis
     is_piece = config.model.layout(blueprint.vocabulary.is_text) == "pieces"
     length = config.data.seq_len - 1 if is_piece else config.data.seq_len + 1
     generator = np.random.default_rng(seed)
-    return list(generator.integers(blueprint.vocabulary.size, size=(config.train.batch_size, length)))
+    return list(generator.integers(blueprint.vocabulary.scored_size, size=(config.train.batch_size, length)))
 
 
 class RandomSteps:

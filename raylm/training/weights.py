@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -102,7 +101,7 @@ def small_files(blueprint: Blueprint, tokenizer: Tokenizer, provenance: dict[str
         "format": FORMAT,
         "version": VERSION,
         "model": blueprint.settings.model_dump(mode="json"),
-        "vocabulary": asdict(blueprint.vocabulary),
+        "vocabulary": blueprint.vocabulary.to_dict(),
         "seq_len": blueprint.seq_len,
     }
     files = {CONFIG: to_json(config), TOKENIZER_FILE: tokenizer.definition.encode(), PROVENANCE: to_json(provenance)}
