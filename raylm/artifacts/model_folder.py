@@ -1,6 +1,6 @@
 """A model folder: weights with all that it takes to use them. A run's `best/` and `final/` are such.
 
-config.json        the model's settings, vocabulary and sequence length
+config.json        the model's settings, vocabulary (with any codec) and sequence length
 model.safetensors  the weights
 tokenizer.json     the tokenizer
 provenance.json    how the model was made, with the template of any chats that it was trained on
@@ -32,6 +32,7 @@ from raylm.vocabulary import Vocabulary
 
 FORMAT = "raylm model"
 VERSION = 1
+SPEECH_VERSION = 2  # That of a model whose vocabulary has a codec.
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 PROVENANCE = "provenance.json"
@@ -59,7 +60,7 @@ class ModelFolder:
         if not isinstance(config, dict) or config.get("format") != FORMAT:
             return None  # It may be another library's config.json.
         try:
-            check_version("model folder", place, config["version"], VERSION)
+            check_version("model folder", place, config["version"], SPEECH_VERSION)
             return cls._read(place, config)
         except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
             reason = f"{type(error).__name__}: {str(error).splitlines()[0]}"

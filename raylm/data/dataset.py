@@ -27,6 +27,7 @@ MANIFEST = "manifest.json"
 FORMAT = "raylm data set"
 VERSION = 1
 EXAMPLES_VERSION = 2  # That of a data set with prompts. A raylm that knows only version 1 would score them.
+SPEECH_VERSION = 3  # That of a data set with a codec.
 READING = 2  # The version of the rules by which files become documents. Those of release 0.1.0 count as 1.
 
 SPLITS = ("train", "validation", "test")
@@ -43,11 +44,11 @@ class Dataset:
     """Shards, their tokenizer and a manifest, as `raylm.prepare` returns them."""
 
     def __init__(self, place: Place, manifest: dict[str, Any]) -> None:
-        check_version("data set", place, manifest["version"], EXAMPLES_VERSION)
+        check_version("data set", place, manifest["version"], SPEECH_VERSION)
         self.place = place
         self.manifest = manifest
         self.shards = [Shard(**entry) for entry in manifest["shards"]]
-        self.vocabulary = Vocabulary(**manifest["vocabulary"])
+        self.vocabulary = Vocabulary.from_dict(manifest["vocabulary"])
 
     @classmethod
     def at(cls, place: Place) -> Dataset | None:
@@ -65,9 +66,10 @@ class Dataset:
 
         The folder already holds the shards `packed` and the tokenizer `used`. `record` adds keys to the manifest.
         """
+        version = VERSION if all(shard.scored_tokens is None for shard in packed) else EXAMPLES_VERSION
         manifest = {
             "format": FORMAT,
-            "version": VERSION if all(shard.scored_tokens is None for shard in packed) else EXAMPLES_VERSION,
+            "version": SPEECH_VERSION if used.vocabulary.codec else version,
             "vocabulary": asdict(used.vocabulary),
             "tokenizer": {"hash": used.hash, "revision": used.revision},
             **record,
@@ -106,9 +108,10 @@ class Dataset:
 
     @cached_property
     def identity(self) -> str:
-        """A hash of the tokenizer and the shards. It does not depend on where the corpus and the cache are."""
+        """A hash of the tokenizer, the shards and any codec. It does not depend on where any of them are."""
         contents = [(shard.split, shard.source, shard.hash) for shard in self.shards]
-        return digest([self._tokenizer_hash, contents])
+        codec = self.vocabulary.codec
+        return digest([self._tokenizer_hash, contents, *([codec.fingerprint] if codec else [])])
 
     @property
     def _tokenizer_hash(self) -> str:

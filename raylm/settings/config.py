@@ -209,6 +209,12 @@ class DataSettings(Section):
     for a corpus of token ids."""
     vocab_size: Annotated[Count, Field(le=MAX_VOCAB_SIZE)] | None = None
     """The number of token ids, including the end id. `bpe` takes 8192 if this is unset, and `none` requires it."""
+    codec: Name | None = None
+    """Makes the corpus one of speech, and names the codec that takes the tokenizer's place: `codec2`, a mode such as
+    `codec2:1300`, or a neural codec by name or folder; see [audio](audio.md)."""
+    transcripts: bool | None = None
+    """With `codec`, `false` trains on the speech alone, and `true` refuses recordings without text. By default,
+    transcripts are read if there are any."""
     tokenizer_sample: Count = 32_000_000
     """`bpe` is trained on at most this many characters, drawn from across the training split."""
     seq_len: Annotated[Count, Field(le=MAX_SEQ_LEN)] = 256
@@ -230,12 +236,22 @@ class DataSettings(Section):
         if self.validation_fraction + self.test_fraction >= 1:
             raise ValueError("data.validation_fraction and data.test_fraction leave nothing to train on. Lower them.")
         has_valid_vocab_size = self.vocab_size is not None and self.vocab_size >= MIN_VOCAB_SIZE
-        if self.tokenizer == "none" and not has_valid_vocab_size:
+        if self.codec == "none" and not has_valid_vocab_size:
+            raise ValueError("data.codec=none needs data.vocab_size: the number of ids, plus one for the end id.")
+        if self.codec and self.chat_template:
+            raise ValueError("data.chat_template lays out text, and data.codec is for speech. Leave one of them out.")
+        if self.transcripts is not None and not self.codec:
+            raise ValueError("data.transcripts is for speech. Leave it out, or set data.codec.")
+        if self.tokenizer == "none" and not has_valid_vocab_size and not self.codec:
             raise ValueError("data.tokenizer=none needs data.vocab_size: the number of ids, plus one for the end id.")
-        if self.tokenizer == "bpe" and self.bpe_size < MIN_BPE_VOCAB_SIZE:
+        if self.tokenizer == "bpe" and self.bpe_size < MIN_BPE_VOCAB_SIZE and not self.codec:
             raise ValueError(f"data.vocab_size={self.vocab_size} cannot hold 256 bytes and the end id. Raise it.")
         for source in self.sources().values():
             prompt_fields = [source.prompt_field] if isinstance(source.prompt_field, str) else source.prompt_field
+            if prompt_fields and self.transcripts is False:
+                raise ValueError("data.transcripts=false reads no data.prompt_field. Leave one of them out.")
+            if self.codec and source.field == "text":
+                continue  # That is the default, with which the field that holds the speech is found by its name.
             if str(source.field).casefold() in map(str.casefold, prompt_fields or []):
                 raise ValueError(
                     f"data.prompt_field and data.field both name {source.field!r}. Name the response in data.field."
@@ -243,6 +259,11 @@ class DataSettings(Section):
         if self.stride and self.stride > self.seq_len:
             raise ValueError(f"data.stride={self.stride} would skip tokens. Lower it to data.seq_len={self.seq_len}.")
         return self
+
+    @property
+    def is_text(self) -> bool:
+        """Whether the corpus is text, and not token ids or speech."""
+        return self.tokenizer != "none" and not self.codec
 
     @property
     def bpe_size(self) -> int:

@@ -214,6 +214,8 @@ def with_absolute_paths(config: Config) -> Config:
     _make_absolute(data, "cache_dir")
     if config.data.chat_template not in ("tokenizer", "builtin"):
         _make_absolute(data, "chat_template")
+    if config.data.codec and _is_codec_folder(config.data.codec):
+        _make_absolute(data, "codec")
     _make_absolute(train, "resume_from")
     _make_absolute(values.get("run", {}), "dir")
     if config.data.tokenizer not in _BUILT_IN_TOKENIZERS and not hub.is_hub_name(config.data.tokenizer):
@@ -235,6 +237,11 @@ def with_absolute_paths(config: Config) -> Config:
 def is_task_path(task: str) -> bool:
     """Tell a file in `eval.tasks` from the name of one of lm-eval's tasks."""
     return "/" in task or bool(_TASK_FILE_ENDING.search(task)) or os.path.isfile(task)
+
+
+def _is_codec_folder(codec: str) -> bool:
+    name = re.sub(r":\w+$", "", codec)  # A mode or a number of codebooks may follow.
+    return name.lower() not in ("codec2", "none") and not hub.is_hub_name(name)
 
 
 def _make_absolute(section: dict[str, Any], key: str) -> None:

@@ -16,6 +16,7 @@ from raylm.artifacts.model_folder import (
     FORMAT,
     PROVENANCE,
     PUBLISHED,
+    SPEECH_VERSION,
     VERSION,
     WEIGHTS,
     ModelFolder,
@@ -99,7 +100,7 @@ def small_files(blueprint: Blueprint, tokenizer: Tokenizer, provenance: dict[str
     """Return the files of a model folder other than its weights, by name."""
     config = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": SPEECH_VERSION if blueprint.vocabulary.codec else VERSION,
         "model": blueprint.settings.model_dump(mode="json"),
         "vocabulary": blueprint.vocabulary.to_dict(),
         "seq_len": blueprint.seq_len,

@@ -35,6 +35,7 @@ LOCAL_PACK_BYTES = 256 << 10
 MIN_PARALLEL_UNITS = 64  # With this many units of one size, each gets one core.
 UNPACKED_FOLDER = "unpacked"  # It holds the members of archives while the data set is built.
 EXAMPLE_SETTINGS = ("prompt_field", "chat_template")
+SPEECH_SETTINGS = ("codec", "transcripts")
 
 
 class Mapper(Protocol):
@@ -48,7 +49,7 @@ def shard_settings(settings: DataSettings) -> dict[str, Any]:
     values = settings.model_dump(mode="json", exclude=SERVING_SETTINGS | {"cache_dir": True})
     # These are left out if they are unset, so that they play no part in the cache key of a plain corpus.
     for section in (values, *values["mixture"].values()):
-        for key in EXAMPLE_SETTINGS:
+        for key in EXAMPLE_SETTINGS + SPEECH_SETTINGS:
             if section.get(key) is None:
                 section.pop(key, None)
     return values
