@@ -15,8 +15,8 @@ from raylm.errors import RaylmError
 TASK_MEMORY_BYTES = 1 << 30  # What a packing task needs at most. Ray then starts no more of them than a node can hold.
 
 
-def map_in_order(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-    """Yield `function(item)` for each item, in the items' order."""
+def map_in_order(function: Callable[[Any], Any], items: Sequence[Any], gpus: int = 0) -> Iterator[Any]:
+    """Yield `function(item)` for each item, in the items' order. With `gpus`, each call has one of that many GPUs."""
 
     # Items and results travel as pickled bytes, so that Ray Data does not convert them to Arrow types.
     def apply(row: dict[str, bytes]) -> dict[str, bytes]:
@@ -26,10 +26,19 @@ def map_in_order(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterat
     rows = [{"item": pickle.dumps(item)} for item in items]
     dataset = ray.data.from_items(rows, override_num_blocks=len(items))
     dataset.context.execution_options.preserve_order = True
-    dataset.context.execution_options.label_selector = data_node_selector()
+    dataset.context.execution_options.label_selector = None if gpus else data_node_selector()
     dataset.context.enable_progress_bars = False
 
-    results = dataset.map(apply, memory=TASK_MEMORY_BYTES)
+    if gpus:
+        # Ray ends a process after each task that used a GPU. An actor keeps what the function has loaded there.
+        class Actor:
+            def __call__(self, row: dict[str, bytes]) -> dict[str, bytes]:
+                return apply(row)
+
+        pool = ray.data.ActorPoolStrategy(min_size=1, max_size=min(gpus, len(items)))
+        results = dataset.map(Actor, compute=pool, num_gpus=1)
+    else:
+        results = dataset.map(apply, memory=TASK_MEMORY_BYTES)
     batches: Any = results.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow")
     for batch in batches:
         for pickled in batch["result"].to_pylist():

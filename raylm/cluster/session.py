@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, Self
 from raylm.artifacts.job import Job
 from raylm.artifacts.user_files import RAY_LOG
 from raylm.cluster import environment
+from raylm.data.mapper import DeviceChoice
 from raylm.errors import RaylmError, UserError
 from raylm.settings.config import ClusterSettings, seconds_in
 from raylm.storage import Place
@@ -85,12 +86,15 @@ class Cluster:
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any], /) -> Iterable[Any]:
         """Work like the built-in `map`, but in parallel if Ray is in use."""
+        on_gpu = function.on_gpu if isinstance(function, DeviceChoice) and self.settings.device != "cpu" else None
         # One item gains nothing from a cluster on this machine, which takes seconds to start.
         if not self.uses_ray or (self.is_private and len(items) == 1):
-            return map(function, items)
+            return map(on_gpu or function, items)
         self.connect()
         from raylm.cluster.mapping import map_in_order
 
+        if on_gpu and self.worker_resources.on_gpus:
+            return map_in_order(self._requiring_gpu(on_gpu), items, gpus=self.worker_resources.capacity)
         return map_in_order(function, items)
 
     def spread(self, function: Callable[[int, int], Any]) -> list[Any]:

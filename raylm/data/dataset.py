@@ -10,7 +10,6 @@ The manifest is written last, so a folder without one is unfinished.
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -70,7 +69,7 @@ class Dataset:
         manifest = {
             "format": FORMAT,
             "version": SPEECH_VERSION if used.vocabulary.codec else version,
-            "vocabulary": asdict(used.vocabulary),
+            "vocabulary": used.vocabulary.to_dict(),
             "tokenizer": {"hash": used.hash, "revision": used.revision},
             **record,
             "shards": [shard.entry() for shard in sorted(packed, key=lambda shard: shard.path)],
@@ -184,6 +183,7 @@ class Dataset:
             "counts": self.manifest["counts"],
             "passed_over": self.manifest["passed_over"],
             "warnings": self.manifest.get("warnings", []),
+            **({"codec": self.vocabulary.codec.name} if self.vocabulary.codec else {}),
         }
 
     def damaged(self, file: str) -> UserError:

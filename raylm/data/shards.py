@@ -103,7 +103,7 @@ def write(
     return shard
 
 
-def _list_array(values: np.ndarray, offsets: np.ndarray) -> pa.Array:
+def list_array(values: np.ndarray, offsets: np.ndarray) -> pa.Array:
     # The arrays are built from buffers, because `pa.array` imports pandas, which costs every worker half a second.
     # The first buffer of each is its validity bitmap, and None means that it has no nulls.
     value_type = pa.from_numpy_dtype(values.dtype)
@@ -112,7 +112,11 @@ def _list_array(values: np.ndarray, offsets: np.ndarray) -> pa.Array:
 
 
 def _serialize(columns: dict[str, np.ndarray], offsets: np.ndarray) -> memoryview:
-    batch = pa.RecordBatch.from_arrays([_list_array(values, offsets) for values in columns.values()], list(columns))
+    return serialize_lists({name: list_array(values, offsets) for name, values in columns.items()})
+
+
+def serialize_lists(columns: dict[str, pa.Array]) -> memoryview:
+    batch = pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, batch.schema) as writer:
         writer.write_batch(batch)

@@ -4,19 +4,22 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from raylm import terminal
 from raylm.data import tokenizer
-from raylm.data.build import doubts, example_sources, packing, survey
+from raylm.data.build import doubts, example_sources, packing, speech_stage, survey
 from raylm.data.build.corpus import Corpus
 from raylm.data.build.packing import PackTask, Receipt
 from raylm.data.build.selection import Selection
 from raylm.data.build.slicing import ShardSlicer
+from raylm.data.build.speech_corpus import SpeechCorpus
+from raylm.data.build.speech_stage import SpeechStage
 from raylm.data.build.survey import PassageSample, SurveyTask
 from raylm.data.dataset import READING, SPLITS, Dataset
+from raylm.data.mapper import Mapper
 from raylm.data.read import archives, files
 from raylm.data.read.archives import UnpackTask
 from raylm.data.read.formats.text import LEFT_WHOLE
@@ -36,12 +39,6 @@ MIN_PARALLEL_UNITS = 64  # With this many units of one size, each gets one core.
 UNPACKED_FOLDER = "unpacked"  # It holds the members of archives while the data set is built.
 EXAMPLE_SETTINGS = ("prompt_field", "chat_template")
 SPEECH_SETTINGS = ("codec", "transcripts")
-
-
-class Mapper(Protocol):
-    """Applies a function to each item, perhaps on a cluster, and gives the results in order. `map` is one."""
-
-    def __call__(self, function: Callable[[Any], Any], items: Sequence[Any], /) -> Iterable[Any]: ...
 
 
 def shard_settings(settings: DataSettings) -> dict[str, Any]:
@@ -75,6 +72,7 @@ class DatasetBuilder:
             self._unpack_archives()
         corpus = self.corpus
         self._announce(fixed_tokenizer)
+        speech_record = self._encode_speech(fixed_tokenizer)
 
         units = corpus.units(fixed_tokenizer)
         selections = {source: corpus.selection(source, units) for source in corpus.files}
@@ -102,7 +100,7 @@ class DatasetBuilder:
             final_shards += self._finish_source(source, selection, packed, used_tokenizer)
         self._warn_of_counts(packed)
         self._warn_of_example_splits(selections, final_shards)
-        return self._publish(final_shards, used_tokenizer, examples_record)
+        return self._publish(final_shards, used_tokenizer, examples_record | speech_record)
 
     def _unpack_archives(self) -> None:
         packed = self.corpus.archives
@@ -125,6 +123,18 @@ class DatasetBuilder:
                 f"This tokenizer takes the slow path, through `tokenizers`, because {fixed_tokenizer.slow_path_reason}."
             )
 
+    def _encode_speech(self, fixed_tokenizer: Tokenizer | None) -> dict[str, Any]:
+        """Run the codec, and return the manifest's keys about speech. A corpus of text has none."""
+        if not isinstance(self.corpus, SpeechCorpus):
+            return {}
+        assert fixed_tokenizer is not None
+        stage = SpeechStage(self.corpus, fixed_tokenizer.vocabulary, self.folder)
+        stage.run(self.mapper)
+        self.counts += stage.counts
+        for warning in stage.warnings():
+            self._warn(warning)
+        return stage.record()
+
     def _describe_examples(self, units: list[Unit], fixed_tokenizer: Tokenizer | None) -> dict[str, Any]:
         """The manifest's keys about examples. A plain corpus has none."""
         readings = {unit.source: unit.reading for unit in units if unit.reading.reads_examples}
@@ -146,7 +156,7 @@ class DatasetBuilder:
     def _warn_of_example_splits(self, selections: dict[str, Selection], final_shards: list[Shard]) -> None:
         for source, selection in selections.items():
             corpus = f"The corpus {source}" if source else "The corpus"
-            if not selection.by_prompt:
+            if not selection.by_prompt and not selection.keeps_whole:
                 self._warn(
                     f"{corpus} has only a few different prompts, so all of them are trained on. Its held-out examples "
                     "have those prompts too, with other responses."
@@ -180,7 +190,8 @@ class DatasetBuilder:
         learns_bpe = fixed_tokenizer is None and settings.tokenizer == "bpe"
         learns_alphabet = fixed_tokenizer is None and settings.tokenizer == "char"
         budgets = survey.sample_budgets(units, settings.tokenizer_sample) if learns_bpe else {}
-        with_prompts = survey.units_that_may_share_prompts(units)
+        # Held-out speech may well repeat the words of the training split.
+        with_prompts = set() if settings.codec else survey.units_that_may_share_prompts(units)
         tasks = [
             SurveyTask(
                 unit=unit,
@@ -336,6 +347,6 @@ class DatasetBuilder:
             **({"commits": commits} if commits else {}),
             **examples_record,
         )
-        for folder in (packing.RECEIPTS_FOLDER, UNPACKED_FOLDER):
+        for folder in (packing.RECEIPTS_FOLDER, UNPACKED_FOLDER, speech_stage.FOLDER):
             (self.folder / folder).remove()
         return dataset

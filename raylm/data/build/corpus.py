@@ -49,7 +49,7 @@ class Corpus:
         return cls(settings, cache, as_first_release)._with_files()
 
     def with_members(self, members: Mapping[Place, Members]) -> Corpus:
-        return Corpus(self.settings, self.cache, members=members, pins=self.pins)._with_files()
+        return type(self)(self.settings, self.cache, members=members, pins=self.pins)._with_files()
 
     def _with_files(self) -> Corpus:
         for name, source in self.settings.sources().items():
@@ -81,7 +81,7 @@ class Corpus:
                 reason = f"replaced by {_key(name, split)}"
                 self.passed_over |= {str(file.place): reason for file in by_split[split]}
                 by_split[split] = split_files
-        return _without_held_out_files({split: _distinct(part) for split, part in by_split.items() if part})
+        return _without_held_out_files({split: distinct(part) for split, part in by_split.items() if part})
 
     def _given_held_out(self, name: str, source: Source, split: str) -> list[File]:
         """The files of `validation_path` or `test_path`. Of a folder with all its splits, only that split is meant."""
@@ -106,7 +106,7 @@ class Corpus:
         by_split = {}
         for split, paths in first_release.paths_by_split(source).items():
             found = [self._find(path, name, source, split) for path in _as_list(paths)]
-            by_split[split] = _distinct([file for each in found for file in each.files])
+            by_split[split] = distinct([file for each in found for file in each.files])
         return _without_held_out_files(by_split)
 
     def _find(self, path: str, name: str, source: Source, split: str) -> FoundFiles:
@@ -115,6 +115,7 @@ class Corpus:
             cache=self.cache,
             format=source.format,
             takes_only_ids=self.settings.tokenizer == "none",
+            takes_audio=bool(self.settings.codec),
             members=self.members,
             as_first_release=self.as_first_release,
         )
@@ -132,7 +133,7 @@ class Corpus:
     @property
     def archives(self) -> list[File]:
         """The archives that have yet to be unpacked."""
-        return [] if self.as_first_release else _distinct([file for file in self.all_files if is_archive(file)])
+        return [] if self.as_first_release else distinct([file for file in self.all_files if is_archive(file)])
 
     @property
     def size(self) -> int:
@@ -180,16 +181,19 @@ class Corpus:
         return replace(reading, takes_text=vocabulary.is_text, token_ids=TokenIds(vocabulary.size, vocabulary.end_id))
 
     def selection(self, source: str, units: list[Unit]) -> Selection:
-        """A source's rules for keeping and splitting documents. A split with files of its own takes no fraction."""
+        """A source's rules for keeping and splitting documents."""
+        train_units = [unit for unit in units if unit.source == source and unit.split == "train"]
+        return self._new_selection(source).with_split_method(train_units)
+
+    def _new_selection(self, source: str) -> Selection:
+        """A split with files of its own takes no fraction."""
         settings = self.settings
         given_splits = self.files[source]
-        selection = Selection(
+        return Selection(
             validation_fraction=0.0 if "validation" in given_splits else settings.validation_fraction,
             test_fraction=0.0 if "test" in given_splits else settings.test_fraction,
             min_length=settings.min_length,
         )
-        train_units = [unit for unit in units if unit.source == source and unit.split == "train"]
-        return selection.with_split_method(train_units)
 
 
 def _key(source: str, split: str) -> str:
@@ -201,7 +205,7 @@ def _as_list(paths: str | list[str] | None) -> list[str]:
     return [paths] if isinstance(paths, str) else paths or []
 
 
-def _distinct(found: list[File]) -> list[File]:
+def distinct(found: list[File]) -> list[File]:
     """Each file once, where it first occurs."""
     by_identity: dict[str, File] = {}
     for file in found:

@@ -12,8 +12,15 @@ from collections import defaultdict
 from raylm.data.build.corpus import Corpus
 from raylm.data.dataset import HELD_OUT_SPLITS
 from raylm.data.read import files
-from raylm.data.read.formats import FORMAT_BY_ENDING, FORMATS_WITH_FIELDS, TABLE_FORMATS, TOKEN_FORMATS
-from raylm.data.read.inputs import DEFAULT_FIELD, File
+from raylm.data.read.formats import (
+    COLUMNAR_FORMATS,
+    FORMAT_BY_ENDING,
+    FORMATS_WITH_FIELDS,
+    TABLE_FORMATS,
+    TOKEN_FORMATS,
+    schema_of,
+)
+from raylm.data.read.inputs import AUDIO_ADVICE, DEFAULT_FIELD, File
 from raylm.errors import UserError
 from raylm.settings.config import DataSettings
 from raylm.terminal import plural
@@ -66,7 +73,7 @@ def check_separators(settings: DataSettings) -> None:
 def warnings(corpus: Corpus) -> list[str]:
     """The warnings about a corpus whose archives are unpacked. This raises for what is refused."""
     _check_subsets(corpus)
-    return [*_idle_options(corpus), *_leaks(corpus), *_likely_copies(corpus)]
+    return [*_idle_options(corpus), *_leaks(corpus), *_likely_copies(corpus), *_about_speech(corpus)]
 
 
 def _sources_by_key(settings: DataSettings, option: str) -> dict[str, list[str]]:
@@ -118,6 +125,19 @@ def _leaks(corpus: Corpus) -> list[str]:
                 "so its loss says nothing about unseen text."
             )
     return found
+
+
+def _about_speech(corpus: Corpus) -> list[str]:
+    settings = corpus.settings
+    if settings.codec:
+        if settings.tokenizer in ("bpe", "none"):
+            return []
+        return [f"data.tokenizer={settings.tokenizer} has no effect, since data.codec takes its place."]
+
+    first_table = next((file for file in corpus.all_files if file.format in COLUMNAR_FORMATS), None)
+    if settings.is_text and first_table and "audio" in schema_of(first_table).names:
+        return [f"The column audio of {first_table.place} is not read, since this run is on text ({AUDIO_ADVICE})."]
+    return []
 
 
 def _likely_copies(corpus: Corpus) -> list[str]:

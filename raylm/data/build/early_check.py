@@ -24,7 +24,7 @@ def check_examples(settings: DataSettings) -> None:
     sources = settings.sources().values()
     paths = [path for source in sources for path in ([source.path] if isinstance(source.path, str) else source.path)]
     places = [Place.of(path) for path in paths]
-    if not places or settings.bad_records == "skip" or not all(place.is_local for place in places):
+    if not places or settings.codec or settings.bad_records == "skip" or not all(place.is_local for place in places):
         return
     if any(Dataset.at(place) for place in places):
         return

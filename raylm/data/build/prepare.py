@@ -10,19 +10,24 @@ out to hold chats in another template, a second folder is used, whose hash inclu
 
 from dataclasses import asdict
 
+from raylm import codecs
 from raylm.data import tokenizer
 from raylm.data.build import doubts, example_sources, first_release
-from raylm.data.build.builder import EXAMPLE_SETTINGS, DatasetBuilder, Mapper, shard_settings
+from raylm.data.build.builder import EXAMPLE_SETTINGS, SPEECH_SETTINGS, DatasetBuilder, shard_settings
 from raylm.data.build.corpus import Corpus
 from raylm.data.build.pins import without_commit
+from raylm.data.build.speech_corpus import SpeechCorpus
 from raylm.data.dataset import FOLDER_NAME_DIGITS, MANIFEST, READING, VERSION, Dataset
 from raylm.data.first_release_tokenizer import FirstReleaseTokenizer
+from raylm.data.mapper import Mapper
+from raylm.data.speech import transcripts
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError
 from raylm.settings.config import DataSettings
 from raylm.storage import Place, digest, storage_root
 from raylm.storage.lock import locked_in_turn
 from raylm.terminal import say, warn
+from raylm.vocabulary import CodecInfo
 
 
 def prepare(
@@ -104,6 +109,8 @@ def find_prepared(settings: DataSettings, model_tokenizer: Tokenizer | None = No
 
 def tokenizer_for(settings: DataSettings, as_first_release: bool = False) -> Tokenizer | None:
     """The tokenizer that the settings name, or None if it has to be learned from the corpus."""
+    if settings.codec:
+        return transcripts.tokenizer_for(_codec_for(settings))
     if settings.tokenizer in ("bpe", "char"):
         return None
     if settings.tokenizer == "none":
@@ -115,6 +122,42 @@ def tokenizer_for(settings: DataSettings, as_first_release: bool = False) -> Tok
     return tokenizer.from_name(settings.tokenizer)
 
 
+def _codec_for(settings: DataSettings) -> CodecInfo:
+    assert settings.codec is not None
+    if settings.codec == codecs.UNKNOWN:
+        return codecs.unknown(size=(settings.vocab_size or 0) - 1)
+    codec = codecs.describe(settings.codec)
+    if settings.tokenizer == "none" and settings.vocab_size not in (None, codec.size + 1):
+        raise UserError(
+            f"data.vocab_size={settings.vocab_size} does not fit {codec.name}, which has {codec.size:,} ids and the "
+            f"end id. Leave it out, or name the codec that made the ids in data.codec, or else data.codec=none."
+        )
+    return codec
+
+
+def _speech_tokenizer(settings: DataSettings, model_tokenizer: Tokenizer | None) -> Tokenizer:
+    """The codec's tokenizer. A model that it is meant for must have the same ids for speech."""
+    codec = _codec_for(settings)
+    if model_tokenizer is None:
+        return transcripts.tokenizer_for(codec)
+
+    vocabulary = model_tokenizer.vocabulary
+    if vocabulary.codec and vocabulary.codec.name != codecs.UNKNOWN:
+        if vocabulary.codec.fingerprint != codec.fingerprint:
+            raise UserError(
+                f"The model was trained on ids of {vocabulary.codec.name}, and data.codec={settings.codec} gives other "
+                f"ids. Set data.codec={vocabulary.codec.name}, with the files that it had then."
+            )
+    elif vocabulary.is_text:
+        raise UserError(f"The model reads text, and data.codec={settings.codec} is for speech. Use a model of speech.")
+    elif vocabulary.end_id != codec.size:
+        raise UserError(
+            f"The model was trained on {vocabulary.end_id:,} token ids, and {codec.name} has {codec.size:,}. Name the "
+            "codec that made them in data.codec."
+        )
+    return transcripts.tokenizer_for(codec)
+
+
 def _dataset_at_path(settings: DataSettings) -> Dataset | None:
     """The prepared data set that `data.path` names, or None if it names a corpus."""
     if not isinstance(settings.path, str):
@@ -124,8 +167,12 @@ def _dataset_at_path(settings: DataSettings) -> Dataset | None:
         return None
     if settings.validation_path or settings.test_path:
         raise UserError(f"{dataset.place} is a prepared data set with its own splits. Give only data.path.")
-    for key in EXAMPLE_SETTINGS:
-        if getattr(settings, key) and getattr(settings, key) != dataset.manifest.get("settings", {}).get(key):
+    prepared_with = dataset.manifest.get("settings", {})
+    codec = dataset.vocabulary.codec
+    for key in EXAMPLE_SETTINGS + SPEECH_SETTINGS:
+        if getattr(settings, key) in (None, prepared_with.get(key)):
+            continue
+        if key != "codec" or codec is None or codec.fingerprint != _codec_for(settings).fingerprint:
             raise UserError(f"{dataset.place} was prepared without this data.{key}. Leave it out, or give the corpus.")
     damaged_file = dataset.first_damage()
     if damaged_file:
@@ -140,8 +187,16 @@ def _locate_in_cache(
     if not as_first_release:
         doubts.check_separators(settings)
     cache = Place.of(settings.cache_dir) if settings.cache_dir else storage_root() / "cache"
-    corpus = Corpus.find(settings, cache, as_first_release)
-    fixed_tokenizer = model_tokenizer or tokenizer_for(settings, as_first_release)
+    model_codec = model_tokenizer.vocabulary.codec if model_tokenizer else None
+    if model_codec and not settings.codec:
+        vocab_size = model_codec.size + 1 if model_codec.name == codecs.UNKNOWN else None
+        settings = settings.model_copy(update={"codec": model_codec.name, "vocab_size": vocab_size})
+
+    corpus = (SpeechCorpus if settings.codec else Corpus).find(settings, cache, as_first_release)
+    if settings.codec:
+        fixed_tokenizer: Tokenizer | None = _speech_tokenizer(settings, model_tokenizer)
+    else:
+        fixed_tokenizer = model_tokenizer or tokenizer_for(settings, as_first_release)
     if fixed_tokenizer and as_first_release:
         fixed_tokenizer = FirstReleaseTokenizer(
             fixed_tokenizer.definition, fixed_tokenizer.vocabulary, fixed_tokenizer.revision
@@ -154,6 +209,8 @@ def _cache_key(corpus: Corpus, fixed_tokenizer: Tokenizer | None) -> str:
     if fixed_tokenizer is not None:
         # Such a tokenizer counts by its content, not by its name or by the settings for learning one.
         settings.update(tokenizer=fixed_tokenizer.hash, vocab_size=None, tokenizer_sample=None)
+        if fixed_tokenizer.vocabulary.codec:
+            settings["codec"] = asdict(fixed_tokenizer.vocabulary.codec)
     file_stamps = [(without_commit(file.place), file.size, file.modified) for file in corpus.all_files]
     if corpus.as_first_release:
         return digest([VERSION, first_release.key_settings(settings), file_stamps])

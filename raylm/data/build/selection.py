@@ -51,6 +51,7 @@ class Selection:
     by_tail: bool = False  # The held-out fractions are cut off the end of the finished shards, not chosen by hash.
     min_length: int = 0
     by_prompt: bool = True  # If not, the hash of a whole example decides its split.
+    keeps_whole: bool = False  # For recordings, each of which is held out whole by its own hash, however few there are.
 
     @property
     def held_out_fraction(self) -> float:
@@ -97,6 +98,8 @@ class Selection:
         if self.test_fraction:
             wanted_splits.add("test")
 
+        if len(wanted_splits) > 1 and self.keeps_whole:
+            return self._for_recordings(train_units, wanted_splits)
         if len(wanted_splits) > 1 and train_units[0].reading.reads_examples:
             return self._for_examples(train_units, wanted_splits)
 
@@ -106,6 +109,18 @@ class Selection:
             if seen.total() >= MIN_DOCUMENTS_TO_SPLIT_BY_HASH and seen.keys() >= wanted_splits:
                 return self
         return replace(self, by_tail=len(wanted_splits) > 1)
+
+    def _for_recordings(self, train_units: Sequence[Unit], wanted_splits: set[str]) -> Selection:
+        hashes: set[int] = set()
+        seen_splits = set()
+        for unit in train_units:
+            for split, document in self.documents(unit, Counter()):
+                content = document.content
+                hashes.add(hash64(content if isinstance(content, Example) else content[:HEAD_CHARACTERS]))
+                seen_splits.add(split)
+                if len(hashes) >= MIN_DOCUMENTS_TO_SPLIT_BY_HASH and seen_splits >= wanted_splits:
+                    return self
+        return self._with_exact_fractions(hashes)
 
     def _for_examples(self, train_units: Sequence[Unit], wanted_splits: set[str]) -> Selection:
         prompts: set[int] = set()

@@ -15,13 +15,14 @@ from raylm.data.read import byte_ranges, listing
 from raylm.data.read.decoding import line_at
 from raylm.data.read.example_records import as_example
 from raylm.data.read.formats import FORMATS
-from raylm.data.read.inputs import File, Reading, Span, TokenIds
+from raylm.data.read.inputs import AUDIO_ADVICE, File, Reading, Span, TokenIds
 from raylm.data.read.records import SKIPPED_BYTES, BadRecord, Document, Fields, UnreadableFile
 from raylm.data.read.units import Unit
 from raylm.errors import UserError
 from raylm.storage import not_visible
 
 MAX_CHARACTERS_SHOWN = 60  # Of a wrong value, in a message.
+OUT_OF_RANGE = "with an id out of range"  # A kind of bad record.
 
 
 def read(unit: Unit, counts: Counter[str]) -> Iterator[Document]:
@@ -97,11 +98,11 @@ def _checked_content(value: Any, reading: Reading) -> str | np.ndarray | BadReco
     if isinstance(value, BadRecord):
         return value
     if reading.token_ids is None or (reading.takes_text and not isinstance(value, list | np.ndarray)):
-        return _as_text(value)
-    return _as_token_ids(value, reading.token_ids, allows_end_id=not reading.as_first_release)
+        return as_text(value)
+    return as_token_ids(value, reading.token_ids, allows_end_id=not reading.as_first_release)
 
 
-def _as_text(value: Any) -> str | BadRecord:
+def as_text(value: Any) -> str | BadRecord:
     try:
         if isinstance(value, str):
             if not value.isascii():
@@ -118,12 +119,14 @@ def _as_text(value: Any) -> str | BadRecord:
         hint = " (a source is read as chats only if most of its first records are chats)"
     elif isinstance(value, list):
         hint = " (for token ids, name the tokenizer that made them, or set data.tokenizer=none)"
+    elif isinstance(value, dict) and value.keys() & {"bytes", "sampling_rate"}:
+        hint = f" ({AUDIO_ADVICE})"
     elif isinstance(value, dict):
         hint = " (a dot in data.field reaches inside it)"
     return BadRecord("not text", f"the document is {_shown(value)}, which is not text{hint}", value)
 
 
-def _as_token_ids(value: Any, allowed: TokenIds, allows_end_id: bool) -> np.ndarray | BadRecord:
+def as_token_ids(value: Any, allowed: TokenIds, allows_end_id: bool) -> np.ndarray | BadRecord:
     if not isinstance(value, np.ndarray):
         value = _parse_token_ids(value)
         if isinstance(value, BadRecord):
@@ -139,7 +142,7 @@ def _as_token_ids(value: Any, allowed: TokenIds, allows_end_id: bool) -> np.ndar
                 f"the id {token_id} is not in 0…{limit - 1}. The vocabulary of data.tokenizer or data.vocab_size "
                 f"has {allowed.vocab_size} ids, of which {allowed.end_id} is the end id"
             )
-            return BadRecord("with an id out of range", detail, value)
+            return BadRecord(OUT_OF_RANGE, detail, value)
     return np.asarray(value).astype(np.uint32)
 
 

@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from raylm.data.read.inputs import Reading
+from raylm.data.read.inputs import AUDIO_ADVICE, Reading
 from raylm.data.read.records import BadRecord, Fields
 
 # Limits on the names in a message. In a file without a header, the "names" are whole documents.
@@ -96,4 +96,5 @@ def too_deep(text: str) -> BadRecord:
 def missing_field_message(field: str, names: Iterable[str], setting: str = "data.field") -> str:
     shown = [repr(name[:MAX_NAME_CHARACTERS]) for name in itertools.islice(names, MAX_NAMES_SHOWN)]
     found = ", ".join(shown) or "none"
-    return f"there is no field {field!r}; the fields are {found}. Name the right one in {setting}"
+    hint = f" ({AUDIO_ADVICE})" if field == "text" and {"'audio'", "'audio_token'"} & set(shown) else ""
+    return f"there is no field {field!r}; the fields are {found}{hint}. Name the right one in {setting}"

@@ -5,11 +5,12 @@ import sysconfig
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from raylm.codecs import audio
 from raylm.data.read import listing
 from raylm.data.read.archives import Members
-from raylm.data.read.folder_rules import BINARY_ENDINGS, FolderRules, Search
+from raylm.data.read.folder_rules import AUDIO_REASON, BINARY_ENDINGS, FolderRules, Search, is_readme
 from raylm.data.read.formats import FORMAT_BY_ENDING, TOKEN_FORMATS
-from raylm.data.read.inputs import File
+from raylm.data.read.inputs import AUDIO_ADVICE, File
 from raylm.errors import UserError
 from raylm.settings.config import BUILT_IN_CORPUS
 from raylm.storage import Place, in_uploaded_folder
@@ -27,7 +28,7 @@ def find_files(path: str, search: Search) -> FoundFiles:
     """The files of the built-in corpus, a glob, a folder, an archive or a file, sorted by path."""
     found = _expand(path, search)
     if not found.files:
-        raise _no_files_error(path, search.key, found.passed_over)
+        raise _no_files_error(path, search, found.passed_over)
     if search.format:
         found.files = [replace(file, format=search.format) for file in found.files]
     return found
@@ -81,6 +82,8 @@ def _top_folder(members: Members) -> Place | None:
 
 
 def _refuse_binary(file: File, search: Search) -> None:
+    if file.is_audio and not search.takes_audio and not search.as_first_release:
+        raise UserError(f"{search.key}: {file.place} is audio, and this run is on text ({AUDIO_ADVICE}).")
     if file.ending in BINARY_ENDINGS and not search.as_first_release:
         raise UserError(
             f"{search.key}: raylm cannot read {file.ending} files such as {file.place}. Unpack it, or save it as text."
@@ -107,11 +110,22 @@ def _select(files: list[File], root: Place, search: Search, any_ending: bool = F
         else:
             _refuse_binary(file, search)
             found.files.append(file)
+
+    has_audio = AUDIO_REASON in found.passed_over.values()
+    if has_audio and all(file.is_metadata or is_readme(file) for file in found.files):
+        advice = " To train on the transcripts alone, name their file." if found.files else ""
+        raise UserError(f"{search.key}: {root} holds audio, and this run is on text ({AUDIO_ADVICE}).{advice}")
     return found
 
 
-def _no_files_error(path: str, key: str, passed_over: dict[str, str]) -> UserError:
+def _no_files_error(path: str, search: Search, passed_over: dict[str, str]) -> UserError:
     place = Place.of(path)
+    key = search.key
+    if passed_over and search.takes_audio:
+        return UserError(
+            f"{key}: {place} has no recordings, but only {describe(passed_over)}. Audio files end in "
+            f"{' '.join(audio.ENDINGS)}. Convert others."
+        )
     if passed_over:
         return UserError(
             f"{key}: nothing in {place} can be read; it has {describe(passed_over)}. The endings known are "

@@ -11,7 +11,7 @@ from typing import Any
 from raylm.data.read.archives import Members, is_archive
 from raylm.data.read.decoding import byte_blocks
 from raylm.data.read.formats import FORMAT_BY_ENDING, FORMATS_WITH_FIELDS, TOKEN_FORMATS
-from raylm.data.read.inputs import File
+from raylm.data.read.inputs import AUDIO_ADVICE, File
 from raylm.errors import UserError
 from raylm.storage import Place
 
@@ -23,6 +23,7 @@ HF_METADATA_NAMES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.js
 HF_METADATA_PREFIXES = ("state.json", "cache-")
 
 README_NAMES = ("readme", "license", "licence")
+AUDIO_REASON = f"audio; {AUDIO_ADVICE}"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Search:
     cache: Place  # Files in this folder are passed over.
     format: str | None = None  # `data.format`.
     takes_only_ids: bool = False  # Whether `data.tokenizer` is `none`.
+    takes_audio: bool = False  # Whether `data.codec` is set.
     members: Mapping[Place, Members] = field(default_factory=dict)  # An archive that is not in here counts as a file.
     as_first_release: bool = False
 
@@ -53,7 +55,7 @@ class FolderRules:
 
         visible = [file for file in files if not self._is_hidden(file)]
         self.has_other_data = any(
-            file.ending in FORMAT_BY_ENDING and file.format not in TOKEN_FORMATS and not _is_readme(file)
+            file.ending in FORMAT_BY_ENDING and file.format not in TOKEN_FORMATS and not is_readme(file)
             for file in visible
         )
         self.is_table_folder = any(
@@ -86,7 +88,7 @@ class FolderRules:
         if name in HF_METADATA_NAMES or (path.startswith(self.hf_folders) and name.startswith(HF_METADATA_PREFIXES)):
             return "describes the data set"
         # Among text files a README is one more document, but beside JSON or Parquet files it is not.
-        if self.has_records and file.format == "text" and _is_readme(file):
+        if self.has_records and file.format == "text" and is_readme(file):
             return "describes the data set"
         if self.search.as_first_release:
             is_known = file.ending in FORMAT_BY_ENDING and FORMAT_BY_ENDING[file.ending] not in TOKEN_FORMATS
@@ -113,6 +115,8 @@ class FolderRules:
     def _reason_from_ending(self, file: File) -> str | None:
         if is_archive(file):
             return "an archive inside an archive" if file.unpacked else None
+        if file.is_audio:
+            return None if self.search.takes_audio else AUDIO_REASON
         if self.search.format:
             return "not text" if file.ending in BINARY_ENDINGS else None
         if file.format in TOKEN_FORMATS and self.has_other_data and not self.search.takes_only_ids:
@@ -120,7 +124,7 @@ class FolderRules:
         return None if file.ending in FORMAT_BY_ENDING else "unknown ending"
 
 
-def _is_readme(file: File) -> bool:
+def is_readme(file: File) -> bool:
     return file.place.name.lower().partition(".")[0] in README_NAMES
 
 

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple, cast
 
+from raylm.codecs import audio
 from raylm.data.chat_template import ChatLayout
 from raylm.storage import Place
 from raylm.storage.remote import RemoteFile
@@ -12,6 +13,8 @@ from raylm.storage.remote import RemoteFile
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bzip2", ".xz": "xz"}
 SHORT_TAR_ENDINGS = {".tgz": "gzip", ".tzst": "zstd", ".tbz2": "bzip2", ".txz": "xz"}
 DEFAULT_FIELD = "text"
+AUDIO_FORMAT = "audio"  # The format of a clip in a corpus of speech. No reader in `formats` is given one.
+AUDIO_ADVICE = "for speech, use the recipe rwkv7-speech, or set data.codec"
 
 
 def split_endings(name: str) -> tuple[str, str | None]:
@@ -48,6 +51,15 @@ class File:
     @property
     def compression(self) -> str | None:
         return split_endings(self.place.name)[1]
+
+    @property
+    def is_audio(self) -> bool:
+        return self.ending in audio.ENDINGS
+
+    @property
+    def is_metadata(self) -> bool:
+        """Whether it has the name of a table that lists the clips beside it, such as metadata.csv."""
+        return self.place.name.lower().partition(".")[0] == "metadata" and self.ending != ".json"
 
     def open(self) -> BinaryIO:
         """Open the file for reading and seeking. It is not decompressed."""

@@ -141,7 +141,8 @@ def _splits_named_in(name: str) -> set[str]:
 def _from_keywords(files: ByPath) -> Splits:
     everything = Splits({"train": list(files.values())})
     is_text = all(file.format == "text" for file in files.values())
-    for in_folders in (True, False):
+    are_clips = all(file.is_audio for file in files.values())  # A clip's name, such as test.wav, says nothing.
+    for in_folders in (True,) if are_clips else (True, False):
         labels = {path: label for path in files if (label := _label(path, in_folders))}
         if is_text:
             labels = _labels_with_counterparts(labels)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+import pyarrow as pa
+
 from raylm.data.read.formats import arrow, csv_tsv, flat_tokens, json_array, json_lines, parquet, text
 from raylm.data.read.inputs import File, Reading, Span, split_endings
 from raylm.data.read.records import Record
@@ -46,10 +48,16 @@ FORMATS = {
     "uint32": Format((), flat_tokens.read, numbered_by="token", split=flat_tokens.split),
 }
 TABLE_FORMATS = ("csv", "tsv")
-FORMATS_WITH_FIELDS = ("jsonl", "json", *TABLE_FORMATS, "parquet", "arrow")
+COLUMNAR_FORMATS = ("parquet", "arrow")
+FORMATS_WITH_FIELDS = ("jsonl", "json", *TABLE_FORMATS, *COLUMNAR_FORMATS)
 TOKEN_FORMATS = ("npy", "bin", "uint16", "uint32")
 
 FORMAT_BY_ENDING = {ending: name for name, file_format in FORMATS.items() for ending in file_format.endings}
+
+
+def schema_of(file: File) -> pa.Schema:
+    """The columns of a file in one of the `COLUMNAR_FORMATS`."""
+    return parquet.schema(file) if file.format == "parquet" else arrow.schema(file)
 
 
 def format_of(file_name: str) -> str:

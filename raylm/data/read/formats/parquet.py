@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raylm.data.read.formats import columnar
@@ -22,6 +23,11 @@ def read(span: Span, reading: Reading, counts: Counter[str]) -> Iterator[Record]
             for batch in table.iter_batches(columnar.BATCH_ROWS, [group], columns=columns, use_threads=False)
         )
         yield from columnar.read_batches(span.file, batches, reading, rows_before)
+
+
+def schema(file: File) -> pa.Schema:
+    with columnar.open_table(file) as stream:
+        return pq.ParquetFile(stream).schema_arrow
 
 
 def split(file: File, size: int) -> list[Span]:
