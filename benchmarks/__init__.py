@@ -6,6 +6,7 @@ Run `python -m benchmarks --help` for the options, and start reading at `measure
 - `time_to_loss`: training time to nanoGPT's loss. `nanogpt` is its baseline.
 - `overhead`: what Ray Train costs. `empty_trainer` is its baseline for the start-up time.
 - `preparation`: the speed and memory of tokenizing. `datatrove_baseline` is its baseline.
+- `encoding`: preparing recordings, against real time and against the codec alone.
 - `early_stopping`: ASHA against the full search.
 - `drill`: recovery from killed processes.
 """

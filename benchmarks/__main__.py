@@ -21,6 +21,7 @@ NAMES = [
     "overhead",
     "preparation",
     "tokenizing",
+    "encoding",
     "early_stopping",
     "comparing",
     "verdicts",

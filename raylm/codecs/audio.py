@@ -12,6 +12,7 @@ from raylm.errors import UserError
 from raylm.storage import Place
 
 ENDINGS = (".wav", ".flac", ".ogg", ".opus", ".mp3")
+SAMPLE_RATES = range(1000, 1_000_001)  # Resampling from a rate far below these would fill the memory.
 INT16_SCALE = 32768
 BLOCK_FRAMES = 1 << 18
 # A program that writes a WAV file to a pipe cannot know its length, and declares about 2 or 4 GiB.
@@ -57,6 +58,8 @@ def parse(content: bytes) -> Sound:
 def checked(samples: np.ndarray, sample_rate: int) -> Sound:
     if not len(samples):
         raise BadAudio("empty", "is empty: it has no samples")
+    if sample_rate not in SAMPLE_RATES:
+        raise BadAudio("damaged", f"is damaged: its sample rate is {sample_rate:,}")
     if not np.isfinite(samples).all():
         raise BadAudio("damaged", "is damaged: some of its samples are not finite")
     return Sound(samples, sample_rate)

@@ -8,6 +8,7 @@ Data is prepared once, into shards in a cache, and every run then reads its sequ
   token. `fast_encoding.py` has the fast paths, for the forms in `tokenizer_forms.py`. `word_ends.py` says where a long
   text may be cut.
 - `examples.py` describes records with a prompt, such as chats, and lists the files that handle them.
+- `speech/` turns recordings and their transcripts into token ids.
 - `shards.py` and `dataset.py` are the stored format: Arrow files of token ids, and the manifest that lists them.
 - `sequences.py` cuts shards into sequences, `order.py` shuffles and mixes those, and `loader.py` gives each step its
   batch. To follow training, start at `loader.py`.

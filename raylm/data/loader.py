@@ -17,6 +17,7 @@ from raylm.data.example_rows import ExampleCounts, ExampleRows, Fitting
 from raylm.data.order import SequenceOrder
 from raylm.data.sequences import Chunking, DocumentChunks, Sequences, Windows, window_count
 from raylm.data.shard_reader import ShardReader
+from raylm.data.speech.transcripts import prompt_text
 from raylm.data.started_documents import StartedDocuments
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError
@@ -281,6 +282,8 @@ def marked_text(
     """A sequence as text. In an example, each scored stretch stands between ⟦ and ⟧."""
     if scored is None:
         return tokenizer.decode(ids)
+    if tokenizer.vocabulary.codec:
+        return f"{prompt_text(ids, tokenizer.vocabulary)}⟦{tokenizer.decode(np.compress(scored, ids))}⟧"
     pieces = []
     start = 0
     for is_scored, run in itertools.groupby(scored):

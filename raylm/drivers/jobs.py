@@ -21,9 +21,9 @@ from raylm.artifacts.model_folder import ModelFolder
 from raylm.artifacts.run import DATA_KEY, Run
 from raylm.data import loader
 from raylm.data.build import as_begun, prepare
-from raylm.data.build.builder import Mapper
 from raylm.data.chunk_counts import chunk_counts
 from raylm.data.dataset import Dataset
+from raylm.data.mapper import Mapper
 from raylm.data.tasks import Tasks, read_tasks
 from raylm.data.tokenizer import Tokenizer
 from raylm.drivers import continuing, earlier_runs, micro_batching, own_code, prompt_checks

@@ -34,7 +34,6 @@ from raylm.vocabulary import CodecInfo, Vocabulary
 PROMPT_COLUMN = "prompt"
 SPEECH_COLUMN = "speech"
 MAX_CLIPS_PER_TASK = 500
-MAX_SAMPLE_RATE = 1_000_000
 
 
 class TablePart(NamedTuple):
@@ -198,7 +197,7 @@ def _sound_of(value: bytes | dict[str, Any]) -> Sound:
         raise BadAudio("missing", "is missing: the row holds no audio, although the table's first row does")
 
     sample_rate = value.get("sampling_rate")
-    if type(sample_rate) is not int or not 0 < sample_rate <= MAX_SAMPLE_RATE:
+    if type(sample_rate) is not int:
         raise BadAudio("damaged", f"is damaged: its sampling_rate is {sample_rate!r}")
     try:
         samples = np.array(value["array"])

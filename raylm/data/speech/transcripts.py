@@ -10,6 +10,7 @@ import string
 import unicodedata
 from collections.abc import Sequence
 
+import numpy as np
 import tokenizers
 from tokenizers import models, pre_tokenizers
 
@@ -66,7 +67,7 @@ def prompt_ids(fields: str | Sequence[str], vocabulary: Vocabulary) -> list[int]
     return [vocabulary.scored_size + _INDEX.get(symbol, _INDEX[UNKNOWN]) for symbol in symbols]
 
 
-def prompt_text(ids: Sequence[int], vocabulary: Vocabulary) -> str:
+def prompt_text(ids: Sequence[int] | np.ndarray, vocabulary: Vocabulary) -> str:
     """The text among these ids, in lower case. A character that the table lacks comes back as U+FFFD."""
     indices = [token_id - vocabulary.scored_size for token_id in map(int, ids)]
     symbols = [SYMBOLS[index] for index in indices if 0 <= index < len(SYMBOLS)]

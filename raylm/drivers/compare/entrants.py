@@ -7,9 +7,9 @@ from functools import cached_property
 from raylm.artifacts.attempt import describe_error
 from raylm.artifacts.run import DATA_KEY
 from raylm.artifacts.sweep_folder import MAX_HARMLESS_LOSS
-from raylm.data.build.builder import Mapper
 from raylm.data.dataset import HELD_OUT_SPLITS, Dataset
 from raylm.data.loader import BatchLoader, check_size
+from raylm.data.mapper import Mapper
 from raylm.drivers import micro_batching
 from raylm.drivers.compare.imports import hashes_of_imports
 from raylm.drivers.compare.same_text import prepare_same_text

@@ -6,7 +6,7 @@ from typing import Any
 from raylm.artifacts.run import DATA_KEY
 from raylm.artifacts.sweep_folder import SweepFolder
 from raylm.data.build.as_begun import say_if_misread
-from raylm.data.build.prepare import Mapper
+from raylm.data.mapper import Mapper
 from raylm.drivers.sweep.datasets import Datasets
 from raylm.drivers.sweep.points import settings_identity
 from raylm.errors import UserError

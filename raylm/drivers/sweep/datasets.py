@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from raylm.data.build.prepare import Mapper
 from raylm.data.dataset import Dataset
+from raylm.data.mapper import Mapper
 from raylm.drivers.continuing import ORIGIN_KEYS
 from raylm.drivers.jobs import JobBuilder
 from raylm.drivers.sweep.metric_names import BITS_PER_BYTE
