@@ -18,6 +18,7 @@ import pycodec2
 import soundfile
 import soxr
 
+import raylm
 from benchmarks.measure import Bench, alternate, run_raylm, show
 
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -49,6 +50,7 @@ def run(bench: Bench) -> None:
     variants = {
         "raylm, WAV at 8 kHz": partial(_prepare, bench, wav_folder, len(clips)),
         "raylm, FLAC at 22.05 kHz": partial(_prepare, bench, flac_folder, len(clips)),
+        "raylm.prepare in a running process, WAV": partial(_prepare_here, bench, wav_folder),
         "pycodec2 alone": partial(_encode_bare, list(clips.values())),
     }
     for name, timings in alternate(variants, bench.repeats).items():
@@ -74,6 +76,17 @@ def _prepare(bench: Bench, folder: Path, clip_count: int, _round: int) -> Timing
     if prepared != clip_count:
         sys.exit(f"raylm prepared {prepared} of the {clip_count} clips in {folder}.")
     return Timing(command.seconds, cpu_seconds)
+
+
+def _prepare_here(bench: Bench, folder: Path, _round: int) -> Timing:
+    """Without the start of Python and most imports, which a larger corpus does not notice."""
+    cache = bench.folder / "cache"
+    wall_start = time.perf_counter()
+    cpu_start = time.process_time()
+    raylm.prepare("rwkv7-tiny", {"data.path": str(folder), "data.codec": "codec2", "data.cache_dir": str(cache)})
+    timing = Timing(time.perf_counter() - wall_start, time.process_time() - cpu_start)
+    shutil.rmtree(cache)
+    return timing
 
 
 def _cpu_seconds_of_children() -> float:

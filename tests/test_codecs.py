@@ -88,7 +88,9 @@ def test_any_rate_and_sample_format_in_stereo_gives_the_same_sound(rate, format,
     np.testing.assert_allclose(audio.read_recording("clip", 8000), voice(1), atol=0.03)
 
 
-def test_a_written_wav_file_reads_back_and_so_does_one_from_a_pipe():
+@pytest.mark.parametrize("block_frames", [1, 2, 100])
+def test_a_written_wav_file_reads_back_and_so_does_one_from_a_pipe(block_frames, monkeypatch):
+    monkeypatch.setattr(audio, "BLOCK_FRAMES", block_frames)
     content = audio.wav_bytes(np.array([0.5, -0.25, 2.0]), 24000)
     for variant in (content, content[:40] + b"\xff\xff\xff\xff" + content[44:]):
         samples, rate = audio.parse(variant)

@@ -38,12 +38,13 @@ def parse(content: bytes) -> Sound:
     _check_wav_length(content)
 
     soundfile = require("soundfile")
-    blocks = [np.empty(0, np.float32)]
+    blocks: list[np.ndarray] = []
     try:
         with soundfile.SoundFile(io.BytesIO(content)) as file:
             # Reading in blocks keeps a damaged header from deciding how much memory is taken.
-            while len(block := file.read(BLOCK_FRAMES, dtype="float32", always_2d=True)):
-                blocks.append(block.mean(axis=1))
+            while not blocks or len(blocks[-1]) == BLOCK_FRAMES:
+                block = file.read(BLOCK_FRAMES, dtype="float32")
+                blocks.append(block if block.ndim == 1 else block.mean(axis=1))
             sample_rate = file.samplerate
             declared_frames = file.frames if file.format != "MP3" else 0  # An MP3's length is only an estimate.
     except soundfile.LibsndfileError as error:

@@ -81,7 +81,7 @@ class Corpus:
                 reason = f"replaced by {_key(name, split)}"
                 self.passed_over |= {str(file.place): reason for file in by_split[split]}
                 by_split[split] = split_files
-        return _without_held_out_files({split: distinct(part) for split, part in by_split.items() if part})
+        return _without_held_out_files({split: _distinct(part) for split, part in by_split.items() if part})
 
     def _given_held_out(self, name: str, source: Source, split: str) -> list[File]:
         """The files of `validation_path` or `test_path`. Of a folder with all its splits, only that split is meant."""
@@ -106,7 +106,7 @@ class Corpus:
         by_split = {}
         for split, paths in first_release.paths_by_split(source).items():
             found = [self._find(path, name, source, split) for path in _as_list(paths)]
-            by_split[split] = distinct([file for each in found for file in each.files])
+            by_split[split] = _distinct([file for each in found for file in each.files])
         return _without_held_out_files(by_split)
 
     def _find(self, path: str, name: str, source: Source, split: str) -> FoundFiles:
@@ -133,7 +133,7 @@ class Corpus:
     @property
     def archives(self) -> list[File]:
         """The archives that have yet to be unpacked."""
-        return [] if self.as_first_release else distinct([file for file in self.all_files if is_archive(file)])
+        return [] if self.as_first_release else _distinct([file for file in self.all_files if is_archive(file)])
 
     @property
     def size(self) -> int:
@@ -205,7 +205,7 @@ def _as_list(paths: str | list[str] | None) -> list[str]:
     return [paths] if isinstance(paths, str) else paths or []
 
 
-def distinct(found: list[File]) -> list[File]:
+def _distinct(found: list[File]) -> list[File]:
     """Each file once, where it first occurs."""
     by_identity: dict[str, File] = {}
     for file in found:

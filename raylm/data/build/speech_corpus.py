@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from raylm.data.build.corpus import BySplit, Corpus, distinct
+from raylm.data.build.corpus import BySplit, Corpus
 from raylm.data.build.selection import Selection
 from raylm.data.dataset import SPLITS
 from raylm.data.read import files, splits, units
@@ -112,7 +112,7 @@ class SpeechCorpus(Corpus):
 
         self.inputs[name] = {split: inputs[split] for split in SPLITS if split in inputs}
         return {
-            split: distinct([*by_split.get(split, []), *(item.file for item in split_inputs)])
+            split: list(dict.fromkeys([*by_split.get(split, []), *(item.file for item in split_inputs)]))
             for split, split_inputs in self.inputs[name].items()
         }
 

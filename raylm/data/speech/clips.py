@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from raylm.codecs import audio
@@ -30,7 +31,7 @@ class ClipFinder:
 
     def __init__(self, root: Place, listed: Iterable[File], archives: Iterable[Place]) -> None:
         self.root = root
-        self._real_root = os.path.realpath(root.path)
+        self._real_folder = cache(os.path.realpath)  # Many clips share a folder.
         listed = list(listed)
         if not root.is_local and not any(file.is_audio for file in listed):
             listed = list(listing.walk(root))  # One listing is far quicker than a request for each clip.
@@ -89,7 +90,9 @@ class ClipFinder:
     def _is_linked_outside(self, file: File) -> bool:
         if file.unpacked or not file.place.is_local:
             return False
-        return not self._is_inside(os.path.realpath(file.place.path), self._real_root)
+        path = file.place.path
+        real_path = os.path.realpath(path) if os.path.islink(path) else self._real_folder(os.path.dirname(path))
+        return not self._is_inside(real_path, self._real_folder(self.root.path))
 
     @staticmethod
     def _is_inside(path: str, folder: str) -> bool:
