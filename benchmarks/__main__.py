@@ -33,6 +33,7 @@ NAMES = [
     "sharding",
     "cluster_drill",
     "tasks",
+    "speech",
 ]
 
 

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from raylm.results.comparison.result import Comparison
     from raylm.results.model import Model
     from raylm.results.scaling import ScalingLaw, fit_scaling
+    from raylm.results.speech import Speech
     from raylm.settings.config import Config
     from raylm.settings.sampling import Sampling
     from raylm.terminal import quiet
@@ -54,13 +55,15 @@ _NAMES_BY_MODULE = {
     "raylm.results.comparison.result": ["Comparison"],
     "raylm.results.model": ["Model"],
     "raylm.results.scaling": ["ScalingLaw", "fit_scaling"],
+    "raylm.results.speech": ["Speech"],
     "raylm.artifacts.run": ["Run"],
     "raylm.terminal": ["quiet"],
     "raylm.vocabulary": ["Vocabulary"],
 }  # fmt: skip
 __all__ = [
     "Batch", "Cache", "Check", "Comparison", "Config", "Dataset", "Diverged", "Family", "Group", "Model", "Outcome",
-    "Plan", "RaylmError", "Run", "Sampling", "ScalingLaw", "Stopped", "StorageError", "UserError", "Vocabulary",
+    "Plan", "RaylmError", "Run", "Sampling", "ScalingLaw", "Speech", "Stopped", "StorageError", "UserError",
+    "Vocabulary",
     "batch", "cache", "check", "compare", "evaluate", "export", "fit_scaling", "load", "plan", "prepare", "pretrain",
     "quiet", "report", "status", "stop", "sweep",
 ]  # fmt: skip

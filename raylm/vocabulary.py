@@ -1,5 +1,6 @@
 """The facts about a tokenizer that a model needs."""
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -30,6 +31,11 @@ class CodecInfo:
     def seconds(self, token_count: int) -> float:
         """The length of the audio that this many ids stand for."""
         return token_count / len(self.codebook_sizes) / self.frames_per_second
+
+    def stream_bytes(self, token_count: int) -> float:
+        """The size of this many ids if each takes as many bits as its codebook needs."""
+        frame_bits = sum(map(math.log2, self.codebook_sizes))
+        return token_count / len(self.codebook_sizes) * frame_bits / 8
 
 
 @dataclass(frozen=True)

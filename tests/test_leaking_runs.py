@@ -96,7 +96,8 @@ def test_a_leak_that_opens_in_training_marks_the_models_that_were_saved_before(w
 
 
 def test_every_figure_is_marked(leaky, workshop, mixer, capsys):
-    assert LEAK_NOTE in result_facts(leaky, is_text=True)["Validation"] and LEAK_NOTE in leaky._repr_html_()
+    lines = result_facts(leaky, workshop.job().dataset)
+    assert LEAK_NOTE in lines["Validation"] and LEAK_NOTE in leaky._repr_html_()
     assert f"{leaky.report['val']['loss']:.3f}{LEAK_MARK}" in run_cli(capsys, "status", leaky.path).out
 
     evaluated = run_cli(capsys, "evaluate", leaky.path)

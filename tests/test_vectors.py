@@ -11,6 +11,7 @@ from safetensors import safe_open
 from raylm.convert.transformers_layout import renamed
 from raylm.models.blueprint import Blueprint
 from raylm.models.family import Batch, Cache
+from raylm.models.rows import PromptedRow
 from raylm.ops.cross_entropy import head_loss
 from raylm.ops.wkv import wkv, wkv_plain
 from raylm.settings.config import Config
@@ -174,6 +175,37 @@ def test_rwkv7():
     penalty = head_loss(logits, identity, targets, penalty=1e-4)[0] - head_loss(logits, identity, targets)[0]
     close_relative(penalty / counted.sum(), vectors["expect.penalty"])
     close_relative(torch.autograd.grad(penalty / counted.sum(), logits)[0], vectors["expect.penalty_grad"])
+
+
+def test_rwkv7_second_stage():
+    vectors = Vectors("rwkv7")
+    config = vectors.config
+    speech_ids, text_ids = config["audio_vocab"], config["text_vocab"]
+    vocabulary = Vocabulary(speech_ids + text_ids, end_id=speech_ids - 1, is_text=False, prompt_only=text_ids)
+    values = {"family": "rwkv7", "width": config["dim"], "layers": config["n_blocks"], "head_size": config["head_size"]}
+    model = build(values | {"logit_penalty": 0}, vocabulary, 64)
+
+    def with_one_table(tensors):
+        table = torch.cat([tensors.pop("audio_embed.weight"), tensors.pop("text_embed.weight")])
+        return tensors | {"emb.weight": table}
+
+    weights = with_one_table(vectors.under("weight."))
+    model.load_state_dict({name: weights[name] for name in model.state_dict()})
+
+    given = vectors.under("input.tts.")
+    rows = []
+    for row in range(len(given["text"])):
+        text = given["text"][row, : given["text_len"][row]] + speech_ids
+        ids = torch.cat([text, given["audio"][row, : given["audio_len"][row]], torch.tensor([vocabulary.end_id])])
+        rows.append(PromptedRow.of(ids.numpy(), is_scored=(torch.arange(len(ids)) >= len(text)).numpy()))
+    (batch,) = model.updates(rows, None)
+    is_scored = batch.targets != -1
+    close_relative(model(batch.inputs)[is_scored], vectors["expect.tts.logits"])
+    loss = model.objective(batch, {}).objective / is_scored.sum()
+    close_relative(loss, vectors["expect.tts.loss"])
+    loss.backward()
+    expected = with_one_table(vectors.under("grad.tts."))
+    close_relative({name: gradients(model)[name] for name in expected}, expected)
 
 
 @pytest.mark.parametrize("recurrence", [wkv, wkv_plain])

@@ -39,6 +39,11 @@ class Job:
     fence: Fence | None = None  # Proof that the driver still holds the run folder.
     started_at: float = field(default_factory=time.time)  # When the command began to train this job.
 
+    @property
+    def adds_token_ids(self) -> bool:
+        """Whether the model has ids that its origin lacks, as a first stage on bare token ids lacks those of text."""
+        return self.origin is not None and self.origin.blueprint.vocabulary.size < self.blueprint.vocabulary.size
+
     def validation_fingerprint(self) -> dict[str, str]:
         """Hashes that are equal for two runs if their validation metrics can be compared."""
         dataset = self.dataset

@@ -94,6 +94,8 @@ class ModelText:
     def _parse_token_ids(self, text: str) -> list[int]:
         words = text.strip().strip("[]").replace(",", " ").split()
         if not all(word.isdecimal() for word in words):
+            if self.tokenizer.vocabulary.codec:
+                raise UserError(f"This is a model of speech. Use `speak` for a text such as {text!r}.")
             raise UserError(f"This model reads token ids, not text. Give a prompt such as '12 7', not {text!r}.")
         token_ids = [int(word) for word in words]
         self.check_in_vocabulary(token_ids)

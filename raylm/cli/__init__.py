@@ -1,5 +1,5 @@
-"""The command line. Start with `commands.py`. `flags.py` reads settings that are written as flags, and
-`watch.py` is `raylm status --watch`.
+"""The command line. Start with `commands.py`. `flags.py` reads settings that are written as flags,
+`watch.py` is `raylm status --watch`, and `speaking.py` is `raylm generate` for a model of speech.
 
 The exit status is 0 for success, 2 for a mistake in the settings or the input, 130 after a request to stop, and 1 for
 any other failure.

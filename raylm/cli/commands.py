@@ -11,6 +11,7 @@ from typer import Argument, Option
 import raylm
 from raylm import api, terminal
 from raylm.artifacts.leaks import LEAK_KEY, noting_leak
+from raylm.cli import speaking
 from raylm.errors import RaylmError, UserError
 from raylm.settings import gpus, recipe
 from raylm.settings.section import flatten
@@ -348,7 +349,9 @@ def report(
 @app.command()
 def generate(
     model: ModelPath,
-    prompt: Annotated[str, Option(help="The text to continue, or token ids if the model has no tokenizer.")] = "",
+    prompt: Annotated[
+        str, Option(help="The text to continue or to speak, or token ids if the model has no tokenizer.")
+    ] = "",
     prompts_file: Annotated[
         str | None,
         Option("--prompts", metavar="FILE", help="A prompt on each line, or JSON Lines with the field `prompt`."),
@@ -378,10 +381,20 @@ def generate(
     threshold: Annotated[
         float | None, Option(help="Denoiser only: the probability at which the adaptive policy accepts a token.")
     ] = None,
+    out: Annotated[
+        str | None, Option("--out", "-o", metavar="FILE.wav", help="Speech only: the file to write the sound to.")
+    ] = None,
+    field: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help="Speech only: a further field of the prompt, such as speaker=jackson."),
+    ] = None,
+    recording: Annotated[
+        str | None, Option(metavar="FILE", help="Speech only: a recording to continue, whose words begin the prompt.")
+    ] = None,
     device: Annotated[str, Option(help="The device to run on: cpu, cuda or auto.")] = "auto",
     as_json: AsJSON = False,
 ) -> None:
-    """Continue one prompt or several with a trained model, or chat with it.
+    """Continue one prompt or several with a trained model, chat with it, or have it speak.
 
     An option that is left out takes the default of the model's family.
     """
@@ -405,6 +418,10 @@ def generate(
         raise UserError("--system is a message of a chat. Add --chat.")
     if chat and suffix is not None:
         raise UserError("--suffix is for a gap in a text, and has no effect with --chat. Leave one of them out.")
+    fields = speaking.parse_fields(field or [])
+    asks_for_speech = out is not None or recording is not None or bool(fields)
+    if chat and asks_for_speech:
+        raise UserError("--out, --field and --recording are for a model of speech, which cannot --chat.")
     if chat and not prompt and prompts_file is None:
         _converse(api.load(model, device), as_json, system=system, stop=stop, **options)
         return
@@ -412,6 +429,10 @@ def generate(
 
     prompts = [prompt] if prompts_file is None else read_prompts(Place.of(prompts_file))
     loaded = api.load(model, device)
+    if asks_for_speech or (loaded.module.vocabulary.codec and not chat):
+        options |= {"suffix": suffix, "stop": stop or None}
+        _print_speech(speaking.speak(loaded, prompts, out, fields, recording, **options), as_json)
+        return
     if chat:
         texts = loaded.chat(prompts, system=system, stop=stop, **options)
     else:
@@ -420,6 +441,16 @@ def generate(
         _print_json([{"prompt": given, "generated": text} for given, text in zip(prompts, texts, strict=True)])
     else:
         _print_text("\n---\n".join(texts))
+
+
+def _print_speech(rows: list[dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        _print_json(rows)
+        return
+    for row in rows:
+        _print_text(row.get("file", row["generated"]))
+    if "file" not in rows[0]:
+        say("These are the codec's ids. To hear them, add --out speech.wav.")
 
 
 def _converse(model: "Model", as_json: bool, **options: Any) -> None:

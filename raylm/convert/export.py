@@ -69,6 +69,11 @@ def export(folder: ModelFolder, target: Place) -> float:
     own_parts = " and ".join(f"model.{key}" for key in folder.blueprint.part_sources)
     if own_parts:
         raise UserError(f"No stock class of another library has your {own_parts}. Use the model through raylm.load.")
+    if folder.blueprint.vocabulary.codec:
+        raise UserError(
+            "No stock class of another library reads this model's transcripts or keeps to its codec's frames. "
+            "Use the model through raylm.load."
+        )
     library = _library_for(folder.blueprint.settings.family)
     destination.check_is_free(target)
     if not importlib.util.find_spec(library):

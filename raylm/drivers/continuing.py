@@ -9,6 +9,7 @@ from typing import Any
 from raylm.artifacts.checkpoints import Checkpoint
 from raylm.artifacts.model_folder import ModelFolder
 from raylm.artifacts.run import differences
+from raylm.data.dataset import Dataset
 from raylm.errors import UserError
 from raylm.results import finding
 from raylm.settings.config import LENGTHS, Config
@@ -79,12 +80,37 @@ def _check_architecture(requested: ModelSettings, inherited: ModelSettings, orig
 
 
 def _check_input_kind(config: Config, origin: ModelFolder) -> None:
-    data_is_text = config.data.tokenizer != "none"
-    if origin.blueprint.vocabulary.is_text != data_is_text:
+    vocabulary = origin.blueprint.vocabulary
+    if vocabulary.is_text and config.data.codec:
+        raise UserError(f"{origin.place} is a model of text, and data.codec is for speech. Start from one of speech.")
+    if vocabulary.codec and not config.data.codec:
+        raise UserError(
+            f"{origin.place} is a model of speech. Use the recipe rwkv7-speech and data.codec={vocabulary.codec.name}."
+        )
+    if vocabulary.is_text != config.data.is_text:
         raise UserError(
             f"{origin.place} and data.tokenizer={config.data.tokenizer} disagree on whether the corpus is text or "
             "token ids."
         )
+
+
+def check_tokenizer(config: Config, origin: ModelFolder, dataset: Dataset) -> None:
+    """Refuse data whose ids mean something else than they do to the origin's weights."""
+    theirs = origin.blueprint.vocabulary
+    codec = dataset.vocabulary.codec
+    if codec and theirs.codec and codec.fingerprint != theirs.codec.fingerprint:
+        raise UserError(f"{origin.place} was trained with {theirs.codec.name}, and {dataset.path} has another codec.")
+    # A first stage on bare token ids has the codec's ids and the end id. The ids of transcripts are added after those.
+    is_first_stage = codec and not theirs.is_text and (theirs.end_id, theirs.size) == (codec.size, codec.size + 1)
+    if is_first_stage and config.train.init_from:
+        return
+    if dataset.tokenizer.hash != origin.tokenizer().hash:
+        raise UserError(f"{origin.place} was trained with another tokenizer than {dataset.path} has. Use its data.")
+
+
+def warn_of_unknown_codec(config: Config, origin: ModelFolder) -> None:
+    if config.data.codec not in (None, "none") and not origin.blueprint.vocabulary.codec:
+        warn(f"{origin.place} does not record which codec made its ids. They are taken to be {config.data.codec}'s.")
 
 
 def warn_of_shorter_sequences(config: Config, origin: ModelFolder) -> None:

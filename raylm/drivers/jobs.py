@@ -56,7 +56,7 @@ class JobBuilder:
         if config.optim.name == "adamw8bit" and not importlib.util.find_spec("bitsandbytes"):
             raise UserError("optim.name=adamw8bit needs bitsandbytes. Install it, or raylm's extra `8bit`.")
         tasks = read_tasks(config.eval)
-        check_reads_text(config.eval, is_text=config.data.tokenizer != "none")
+        check_reads_text(config.eval, is_text=config.data.is_text)
         origin = continuing.find_origin(config)
         requested = config.model
         if origin:
@@ -91,6 +91,7 @@ class JobBuilder:
             own_code.check(self.config, self.blueprint(_PLACEHOLDER_VOCABULARY))
         if self.origin:
             continuing.warn_of_shorter_sequences(self.config, self.origin)
+            continuing.warn_of_unknown_codec(self.config, self.origin)
         if self.config.run.dir:
             run = Run(Place.of(self.config.run.dir))
             # The data is not known yet, so assume for now that it is what the stored run used.
@@ -149,10 +150,7 @@ class JobBuilder:
         prompt_checks.check_training_on_prompts(self.config, dataset, self.blueprint(dataset.vocabulary))
         identity = self.identity() | {DATA_KEY: dataset.identity}
         if self.origin:
-            if dataset.tokenizer.hash != self.origin.tokenizer().hash:
-                raise UserError(
-                    f"{self.origin.place} was trained with another tokenizer than {dataset.path} has. Use its data."
-                )
+            continuing.check_tokenizer(self.config, self.origin, dataset)
             if self.config.train.resume_from:
                 continuing.check_branch(self.origin, identity)
         run = Run(self._run_folder(name, identity))

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from raylm import terminal
+from raylm import codecs, terminal
 from raylm.artifacts.leaks import LEAK_KEY, noting_leak
 from raylm.artifacts.run import Run
+from raylm.artifacts.seen_prompts import example_prompt
 from raylm.data.dataset import Dataset
 from raylm.data.read import files
 from raylm.results import task_scores
@@ -159,6 +160,9 @@ def format_bits_per_byte(metrics: dict[str, Any], prefix: str = "") -> str:
 def data_facts(dataset: Dataset) -> dict[str, str]:
     """The labelled lines that describe a prepared data set."""
     lines = {"Data": f"{dataset.path} ({dataset.vocabulary.size:,} ids)"}
+    codec = dataset.vocabulary.codec
+    if codec:
+        lines["Codec"] = f"{codec.name}; bits/byte refer to the bytes of its stream"
     for split, totals in dataset.splits.items():
         unit = "example" if set(dataset.example_kinds) == set(dataset.sources) else "document"
         line = f"{plural(totals['documents'], unit)}, {plural(totals['tokens'], 'token')}"
@@ -178,7 +182,7 @@ def _format_count(what: str, count: int) -> str:
     return f"{what}: {size(count)}" if what.startswith("bytes ") else f"{what}: {count:,}"
 
 
-def result_facts(run: Run, is_text: bool) -> dict[str, str]:
+def result_facts(run: Run, dataset: Dataset) -> dict[str, str]:
     """The labelled lines that sum up a completed run and suggest the next commands."""
     report = run.report
     speed = f"{short(report['tokens_per_s'])} tokens/s, {report['utilisation']:.0%} MFU"
@@ -203,6 +207,19 @@ def result_facts(run: Run, is_text: bool) -> dict[str, str]:
     if leak:
         lines |= {label: noting_leak(lines[label], leak) for label in lines.keys() - {"Trained", "Time", "Model"}}
         lines["Leak"] = leak
-    lines["Next"] = command("generate", run.path, "--prompt", "The" if is_text else "0")
+    lines["Next"] = command("generate", run.path, *_first_prompt(dataset))
     lines[""] = command("report", run.path)  # The empty label continues "Next".
     return lines
+
+
+def _first_prompt(dataset: Dataset) -> list[str]:
+    """The flags with which `raylm generate` works on a model of this data set."""
+    codec = dataset.vocabulary.codec
+    if codec is None:
+        return ["--prompt", "The" if dataset.vocabulary.is_text else "0"]
+    out = [] if codec.name == codecs.UNKNOWN else ["--out", "speech.wav"]
+    example = example_prompt(dataset)
+    if not example:
+        return out
+    *fields, (_, words) = example.items()
+    return ["--prompt", words, *(word for name, value in fields for word in ("--field", f"{name}={value}")), *out]

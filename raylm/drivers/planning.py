@@ -254,11 +254,11 @@ def _memory_bytes(groups: list[dict[str, Any]], config: Config) -> int:
 
 def expected_vocabulary(builder: JobBuilder) -> Vocabulary:
     """The vocabulary that preparing the data would give, or a guess if the tokenizer has yet to be trained."""
-    if builder.origin:
+    data = builder.config.data
+    if builder.origin and not data.codec:
         return builder.origin.blueprint.vocabulary
 
-    data = builder.config.data
-    if not data.vocab_size or data.tokenizer == "byte":
+    if data.codec or not data.vocab_size or data.tokenizer == "byte":
         tokenizer = prepare.tokenizer_for(data)
         if tokenizer:
             return tokenizer.vocabulary
@@ -266,4 +266,4 @@ def expected_vocabulary(builder: JobBuilder) -> Vocabulary:
     if data.tokenizer == "bpe":
         return Vocabulary(size=data.bpe_size, end_id=data.bpe_size - 1)
     vocab_size = data.vocab_size or GUESSED_CHAR_VOCAB_SIZE
-    return Vocabulary(size=vocab_size, end_id=vocab_size - 1, is_text=data.tokenizer != "none")
+    return Vocabulary(size=vocab_size, end_id=vocab_size - 1, is_text=data.is_text)

@@ -67,7 +67,7 @@ def pretrain(config: Config, name: str) -> Run:
                 _announce(job)
                 train_to_end(job, fence, partial(_connect_and_train, cluster), monitor, stop)
 
-    facts(result_facts(run, dataset.vocabulary.is_text), terminal.result_console)
+    facts(result_facts(run, dataset), terminal.result_console)
     return run
 
 

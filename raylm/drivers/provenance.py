@@ -6,6 +6,7 @@ import subprocess
 from contextlib import suppress
 from typing import Any
 
+from raylm.artifacts import seen_prompts
 from raylm.artifacts.model_folder import ModelFolder
 from raylm.data.dataset import Dataset
 from raylm.settings.config import Config
@@ -15,6 +16,7 @@ _RECORDED_PACKAGES = ("raylm", "torch", "ray", "tokenizers", "pyarrow", "numpy")
 
 def collect_provenance(config: Config, dataset: Dataset, origin: ModelFolder | None) -> dict[str, Any]:
     """The part of provenance.json that is known before training starts."""
+    prompts = seen_prompts.SeenPrompts.in_dataset(dataset)
     return {
         "data": {
             "identity": dataset.identity,
@@ -24,6 +26,7 @@ def collect_provenance(config: Config, dataset: Dataset, origin: ModelFolder | N
             "tokenizer_revision": dataset.manifest["tokenizer"]["revision"],
         },
         **({"chat_template": dataset.manifest["chat_template"]} if dataset.chat_template else {}),
+        **({seen_prompts.KEY: prompts.to_dict()} if prompts else {}),
         "settings": config.model_dump(mode="json", exclude={"run"}),
         "versions": _package_versions(),
         "git_commit": _git_commit(),

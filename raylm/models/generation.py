@@ -3,6 +3,9 @@
 A cache has one length, so a batch moves through the positions together, without padding. It starts at the end of its
 shortest prompt. A sequence that is still inside its prompt takes its next token from there, and the others sample one.
 Each has a random generator of its own.
+
+A model of speech is held to its codec's layout: each draw comes from the codebook whose turn it is, and the end id can
+be drawn only between frames. So whatever it has learned, its output decodes.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import torch
@@ -21,6 +25,7 @@ from raylm.models.sampling import sample_tokens
 from raylm.models.structures import Cache
 from raylm.ops import upcast
 from raylm.settings.sampling import Sampling
+from raylm.vocabulary import CodecInfo
 
 if TYPE_CHECKING:
     from raylm.models.family import Family
@@ -122,7 +127,11 @@ def _add_token(
 ) -> None:
     if logits.isnan().any():
         raise Diverged("The model's output is not a number, so nothing can be sampled. It has diverged.")
-    token = int(sample_tokens(logits[None], sampling, sequence.generator, seen=sequence.prompt + sequence.generated))
+    seen = sequence.prompt + sequence.generated
+    vocabulary = model.vocabulary
+    if vocabulary.codec:
+        logits = _held_to_codebook(logits, vocabulary.codec, vocabulary.end_id, seen, is_first=not sequence.generated)
+    token = int(sample_tokens(logits[None], sampling, sequence.generator, seen=seen))
     if sampling.stop_at_end and token in model.stop_ids:
         sequence.is_finished = True
         return
@@ -130,3 +139,16 @@ def _add_token(
     sequence.generated.append(token)
     is_full = len(sequence.generated) >= sampling.max_tokens
     sequence.is_finished = is_full or bool(should_stop and should_stop(sequence.prompt, sequence.generated))
+
+
+def _held_to_codebook(logits: Tensor, codec: CodecInfo, end_id: int, seen: list[int], *, is_first: bool) -> Tensor:
+    """Return the logits with −∞ for each id that cannot follow `seen`. Speech never ends before it has begun."""
+    position = sum(1 for _ in takewhile(lambda token: token < codec.size, reversed(seen)))
+    codebook = codec.ids_at(position)
+    held = torch.full_like(logits, -math.inf)
+    held[codebook.start : codebook.stop] = logits[codebook.start : codebook.stop]
+
+    is_between_frames = position > 0 and position % len(codec.codebook_sizes) == 0
+    if is_between_frames and not is_first:
+        held[end_id] = logits[end_id]
+    return held

@@ -38,7 +38,13 @@ def group_runs(runs: Sequence[RunSummary]) -> tuple[list[Group], list[str]]:
     tokenizer_causes = _tokenizer_causes(examples)
     sequence_causes = _sequence_causes(examples)
     warnings = []
-    if tokenizer_causes:
+    codecs = dict.fromkeys(str(run.settings.get("data.codec") or "unset") for run in examples)
+    if len(codecs) > 1:
+        warnings.append(
+            f"These runs differ in data.codec ({', '.join(codecs)}). The bytes of speech are those of its codec's "
+            "stream, so neither losses nor bits per byte compare across codecs."
+        )
+    elif tokenizer_causes:
         warnings.append(
             f"These runs differ in tokenizer ({_list_causes(tokenizer_causes)}), so their losses do not compare. "
             "On the same text, bits per byte do."

@@ -17,7 +17,7 @@ def find_model(name: str | os.PathLike[str], key: str = "MODEL") -> ModelFolder:
     `key` is the setting or argument that `name` came from, for error messages.
     """
     place = Place.of(name)
-    folder = ModelFolder.at(place) or ModelFolder.at(place / "best")
+    folder = stored_model(place)
     if folder:
         _verify_parts(folder.place, key)
         return folder
@@ -29,6 +29,11 @@ def find_model(name: str | os.PathLike[str], key: str = "MODEL") -> ModelFolder:
         return folder
     problem = "holds no model" if place.exists() else "does not exist"
     raise UserError(f"{key}: {place} {problem}. Give a run folder, a model folder or a hub name.")
+
+
+def stored_model(place: Place) -> ModelFolder | None:
+    """The model folder at this place, or its run's `best/`. Nothing is downloaded or converted."""
+    return ModelFolder.at(place) or ModelFolder.at(place / "best")
 
 
 def _verify_parts(place: Place, key: str) -> None:

@@ -1,8 +1,9 @@
-"""A trained model with its tokenizer, for generating text, scoring it and computing logits."""
+"""A trained model with its tokenizer, for generating text or speech, scoring text and computing logits."""
 
 import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
@@ -17,6 +18,8 @@ from raylm.data.stop_strings import StopStrings
 from raylm.errors import UserError
 from raylm.models import likelihood
 from raylm.models.generation import generate_many
+from raylm.results.speech import Speech
+from raylm.results.voice import Recording, Voice
 from raylm.settings.sampling import Filling, Sampling
 from raylm.terminal import html_facts, plural, warn
 from raylm.training.weights import load_model
@@ -97,6 +100,7 @@ class Model:
             "Folder": self.path,
             "Device": module.device,
             "Vocabulary": f"{module.vocabulary.size:,} ids",
+            "Codec": module.vocabulary.codec and module.vocabulary.codec.name,
             "Context": f"{module.context:,} tokens" if module.context else "unlimited",
             "Published as": phases(provenance)[0].get("published_as") if provenance else None,
             "Steps": provenance.get("step"),
@@ -137,6 +141,9 @@ class Model:
         warning. If `is_bound` is true, each log-probability is a seeded estimate of a lower bound.
         """
         encoded = [self._encode_request(request) for request in requests]
+        vocabulary = self.module.vocabulary
+        if any(token >= vocabulary.scored_size for _, continuation in encoded for token in continuation):
+            raise UserError(f"The ids from {vocabulary.scored_size} on are a transcript's, which is never predicted.")
         incomplete = sum(self._text.has_unknown(context + continuation) for context, continuation in encoded)
         if incomplete:
             warn(
@@ -279,6 +286,53 @@ class Model:
             continuations = generate_many(self.module, prompts, sampling, stops.is_reached)
         answers = [stops.text(ids, generated) for ids, generated in zip(prompts, continuations, strict=True)]
         return answers if is_list else answers[0]
+
+    @cached_property
+    def voice(self) -> Voice:
+        """What `speak` uses. It raises for a model that cannot speak."""
+        return Voice(self.module, self.provenance)
+
+    @overload
+    def speak(
+        self,
+        text: str = "",
+        *,
+        fields: Mapping[str, Any] | None = None,
+        recording: Recording | None = None,
+        **options: Unpack[SamplingOptions],
+    ) -> Speech: ...
+    @overload
+    def speak(
+        self,
+        text: list[str],
+        *,
+        fields: Mapping[str, Any] | None = None,
+        recording: Recording | None = None,
+        **options: Unpack[SamplingOptions],
+    ) -> list[Speech]: ...
+    def speak(
+        self,
+        text: Any = "",
+        *,
+        fields: Mapping[str, Any] | None = None,
+        recording: Recording | None = None,
+        **options: Unpack[SamplingOptions],
+    ) -> Any:
+        """The sound of a text, from a model that was trained with `data.codec`.
+
+            model.speak("seven", fields={"speaker": "jackson"}).save("seven.wav")
+
+        Args:
+            text: The words to speak. A list is run in batches, and gives a list of what each text gives alone.
+            fields: The prompt's further fields, if `data.prompt_field` named several.
+            recording: An audio file to continue. `text` then begins with its words, and the result is only what is new.
+            options: How to sample.
+        """
+        texts = list(text) if isinstance(text, list | tuple) else [text]
+        if not texts or not all(isinstance(each, str) for each in texts):
+            raise UserError(f"speak takes a text or a list of texts, and was given {reprlib.repr(text)}.")
+        spoken = self.voice.speak(texts, fields or {}, recording, options)
+        return spoken[0] if isinstance(text, str) else spoken
 
     def _encode_chat(self, chat: Any, system: str | None) -> list[int]:
         token_ids = self._text.encode_chat(chat, system)

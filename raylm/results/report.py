@@ -14,6 +14,7 @@ from raylm.errors import UserError
 from raylm.results import pages, report_charts, run_folders, task_scores
 from raylm.results.charts import PALETTE, Line, colours
 from raylm.results.comparability import Group, group_runs
+from raylm.results.report_samples import shown_samples
 from raylm.results.run_folders import DAMAGE, RunFolder, common_parent, describe_damage, name_within
 from raylm.results.run_summary import LOSSY_MARK, PARTIAL_MARK, RunSummary
 from raylm.results.status import NEED_A_NOTE, STARTING, UNREADABLE, run_status, runs_in
@@ -61,6 +62,7 @@ def render(places: Sequence[Place]) -> str:
         groups=groups,
         styles=styles,
         columns=[column for column in runs[0].cells if any(run.cells[column] for run in runs)] if runs else [],
+        samples=shown_samples(runs),
         footnotes=_footnotes(runs),
         tasks=_task_table(runs),
         notes=_notes(runs, content.left_out),

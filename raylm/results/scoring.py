@@ -21,7 +21,7 @@ from raylm.data.dataset import Dataset
 from raylm.data.loader import BatchLoader, with_length_counts
 from raylm.data.tasks import Tasks
 from raylm.errors import RaylmError, UserError
-from raylm.results.finding import find_model
+from raylm.results.finding import find_model, stored_model
 from raylm.settings import recipe
 from raylm.settings.config import Config
 from raylm.settings.section import flatten, nest
@@ -47,7 +47,9 @@ def evaluate(model: str, changes: dict[str, Any]) -> dict[str, Any]:
     # The tasks and any examples are checked first, since finding the model may download it.
     task_settings = {key: value for key, value in changes.items() if key.startswith("eval.")}
     tasks = check_tasks(recipe.with_absolute_paths(Config.checked(nest(task_settings))).eval)
-    _check_other_corpus(changes)
+    stored = stored_model(Place.of(model))
+    if stored is None or not stored.blueprint.vocabulary.codec:  # That check reads the corpus as text.
+        _check_other_corpus(changes)
 
     scoring = Scoring.of(find_model(model), changes)
     result: dict[str, Any] = {}
@@ -266,7 +268,10 @@ def _default_settings(folder: ModelFolder, is_own_data: bool, seq_len: int) -> d
     blueprint = folder.blueprint
     training_data = _training_data(folder)
     data = dict(training_data) if is_own_data else {"validation_fraction": 0}
-    if not blueprint.vocabulary.is_text:
+    if blueprint.vocabulary.codec:
+        # Another corpus is laid out as the model's own was, with the same fields in its prompts.
+        data |= {key: training_data.get(key) for key in ("codec", "vocab_size", "prompt_field", "transcripts")}
+    elif not blueprint.vocabulary.is_text:
         field = training_data.get("field", "text")
         data |= {"tokenizer": "none", "vocab_size": blueprint.vocabulary.size, "field": field}
     return flatten({"model": blueprint.settings.model_dump(), "data": data}) | {

@@ -335,7 +335,8 @@ class TrainSettings(Section):
     sample_every: Natural = 5
     """Generate a sample at every Nth evaluation and at the last one. 0 generates none."""
     sample_prompt: str = "Once upon a time"
-    """The prompt that the samples continue."""
+    """The prompt that the samples continue. A model of speech speaks it, and by default the first held-out
+    transcript."""
     checkpoint_every: Count | Literal["epoch"] | Time = "10m"
     """How often to save a checkpoint: a number of steps, `epoch`, or a time such as `10m`."""
     keep_checkpoints: Count = 2

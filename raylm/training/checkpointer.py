@@ -33,7 +33,7 @@ from raylm.training.parts import METADATA, write_parts
 from raylm.training.publishing import publish_model
 from raylm.training.resuming import Verified, on_this_node
 from raylm.training.step import Counters, TrainStep
-from raylm.training.weights import load_into, small_files
+from raylm.training.weights import load_into, load_into_larger_vocabulary, small_files
 
 # A smaller model on a local disk is written so quickly that training waits for it, and is safe a step sooner.
 BACKGROUND_MIN_PARAMETERS = 10_000_000
@@ -88,7 +88,10 @@ class Checkpointer:
                 self.logger.emit(Notice("train.resume_from has no average of its weights, so one begins here."))
         elif self.job.origin:
             with on_this_node(self.job.origin.place, self.job, self.process_group) as origin:
-                load_into(train_step.model, origin)
+                if self.job.adds_token_ids:
+                    load_into_larger_vocabulary(train_step.model, replace(self.job.origin, place=origin))
+                else:
+                    load_into(train_step.model, origin)
             train_step.state = train_step.model.initial_state(self.job.config.train.batch_size)
 
         is_own = found is not None and not found.is_branch

@@ -99,7 +99,8 @@ def evaluate_on_this_rank(
                 batch = [sequences[index] for index in indices]
                 scored = model.evaluate(batch, indices, unigram)
                 _check_prompts_are_not_scored(model, batch, scored)
-                if count < len(sequences) or is_prompted(batch[0]):  # The manifest's totals include the prompts.
+                # The manifest's totals include the prompts, and have no bytes for speech.
+                if count < len(sequences) or is_prompted(batch[0]) or model.vocabulary.codec:
                     scored = scored | {PART_KEY: _measure_part(batch, loader, sequences.positions)}
                 if position >= len(micro_batches):
                     scored = {key: torch.zeros_like(value) for key, value in scored.items()}
@@ -122,7 +123,11 @@ def _measure_part(batch: list[np.ndarray], loader: BatchLoader, source_positions
     # A piece has no token that is only read, unless it has a prompt.
     is_all_scored = loader.layout == "pieces" and not is_prompted(batch[0])
     targets = np.concatenate(batch if is_all_scored else [scored_targets(sequence) for sequence in batch])
-    text_bytes = loader.dataset.tokenizer.byte_lengths[targets].sum()
+    codec = loader.dataset.vocabulary.codec
+    if codec:
+        text_bytes = codec.stream_bytes(int((targets < codec.size).sum()))
+    else:
+        text_bytes = loader.dataset.tokenizer.byte_lengths[targets].sum()
     return torch.tensor([loader.tokens_in(batch) / source_positions, len(targets), text_bytes], dtype=torch.float64)
 
 
@@ -171,6 +176,8 @@ def bits_per_byte(loss: float, tokens: float, text_bytes: float) -> float:
 
     The loss per token depends on the tokenizer, since longer tokens are harder to predict. Bits per byte do not, so
     they compare models with different tokenizers. End-of-document tokens add to the loss but have no bytes.
+
+    Speech has no text to count. Its bytes are those of the codec's stream, so its figures compare within one codec.
     """
     return loss / math.log(2) * tokens / text_bytes
 

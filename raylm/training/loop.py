@@ -18,7 +18,7 @@ from raylm.errors import Diverged, StorageError, UserError
 from raylm.ops import dispatch
 from raylm.settings.config import seconds_in
 from raylm.storage import Place
-from raylm.training import evaluation, hardware, schedule, wall_time
+from raylm.training import evaluation, hardware, schedule, speech_samples, wall_time
 from raylm.training.checkpointer import Checkpointer
 from raylm.training.distributed import ProcessGroup, keep_gloo_from_preempting
 from raylm.training.events import Hooks, Notice, Stepped
@@ -86,7 +86,7 @@ class TrainingLoop:
         self._watches_data = self.loader.map_shards()
         self.tokenizer = job.dataset.tokenizer  # Checkpoints need it, so it is read before its file can vanish.
         with checkpoint_to_resume(job, process_group, logger) as found:
-            has_stored_weights = found is not None or job.origin is not None
+            has_stored_weights = found is not None or (job.origin is not None and not job.adds_token_ids)
             self.parallel = parallelize(job.blueprint, job.config, process_group, for_loading=has_stored_weights)
             self.model = self.parallel.model
             self.train_step = TrainStep(self.parallel, job.depends_on_micro_batches)
@@ -316,10 +316,15 @@ class TrainingLoop:
     def _write_sample(self, val_loss: float | None) -> None:
         if not (self.process_group.is_rank_zero or self.parallel.needs_lockstep):
             return
-        prompt = self.config.train.sample_prompt
-        sample = partial(evaluation.sample, self.model, self.tokenizer, prompt, self.train_step.precision)
-        text = self._infer(sample)
-        self.logger.log_sample({"step": self.progress.step, "val/loss": val_loss, "text": text})
+        model = self.model
+        precision = self.train_step.precision
+        if model.vocabulary.codec and model.is_causal:
+            in_lockstep = self.parallel.needs_lockstep
+            sample = self._infer(partial(speech_samples.sample, model, self.loader, precision, in_lockstep=in_lockstep))
+        else:
+            prompt = self.config.train.sample_prompt
+            sample = {"text": self._infer(partial(evaluation.sample, model, self.tokenizer, prompt, precision))}
+        self.logger.log_sample({"step": self.progress.step, "val/loss": val_loss} | sample)
 
     def _save_timer_expired(self) -> bool:
         """Whether `train.checkpoint_every` is a time, and that much has passed since the last checkpoint."""

@@ -150,6 +150,24 @@ def load_into(model: nn.Module, folder: Place) -> None:
         load_weights(model, _named_like(read_weights(folder), targets), folder)
 
 
+def load_into_larger_vocabulary(model: nn.Module, folder: ModelFolder) -> None:
+    """Load weights into a model whose vocabulary has further ids after theirs. The rows of those stay as they are."""
+    known_ids = folder.blueprint.vocabulary.size
+    targets = model.state_dict()
+    stored = _named_like(read_weights(folder.place), targets)
+    for name in sorted(stored.keys() & targets.keys()):  # Gathering a shard is a collective, so the order is fixed.
+        table = stored[name]
+        target: Any = targets[name]
+        if table.ndim and table.shape[1:] == target.shape[1:] and known_ids <= len(table) < len(target):
+            grown = (target.full_tensor() if is_sharded(target) else target).to("cpu", copy=True)
+            grown[:known_ids] = table[:known_ids]
+            stored[name] = grown
+
+    _check_fit(targets, stored, folder.place)
+    for name, target in targets.items():
+        target.copy_(shard_like(stored[name], target))
+
+
 def _named_like(tensors: dict[str, Tensor], others: dict[str, Tensor]) -> dict[str, Tensor]:
     """A user's plain module is wrapped, which prefixes its weights' names. Add or drop that if the names then match."""
     with_prefix = {PLAIN_MODULE_PREFIX + name: tensor for name, tensor in tensors.items()}

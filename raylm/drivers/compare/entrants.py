@@ -124,10 +124,13 @@ def _tokenizer_of(builder: JobBuilder) -> tuple[object, ...]:
 
 
 def _check_splits(dataset: Dataset) -> None:
-    if not dataset.vocabulary.is_text:
-        raise UserError("A comparison is scored in bits per byte, which token ids lack. Give it a corpus of text.")
+    if not (dataset.vocabulary.is_text or dataset.vocabulary.codec):
+        raise UserError(
+            "A comparison is scored in bits per byte, which token ids lack. Give it a corpus of text, or set "
+            "data.codec for one of speech."
+        )
     for split in HELD_OUT_SPLITS:
-        if not dataset.totals(split)["bytes"]:
+        if not dataset.totals(split)["tokens" if dataset.vocabulary.codec else "bytes"]:
             raise UserError(
                 f"The data has no {split} split. A comparison chooses learning rates on the validation split, and "
                 f"scores on the test split. Set data.{split}_fraction or data.{split}_path when the data is prepared."

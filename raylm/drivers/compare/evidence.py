@@ -48,9 +48,10 @@ def levelled(study: Study, lineup: Lineup) -> dict[str, str]:
     """Describe each setting that all candidates share, and what a recipe had instead."""
     data = study.shared.data
     values = flatten({"data": data.model_dump()})
+    codec = lineup.dataset.vocabulary.codec
     lines = {
         "data.path": _corpus(study),
-        "data.tokenizer": data.tokenizer,
+        **({"data.codec": codec.name} if codec else {"data.tokenizer": data.tokenizer}),
         "data.vocab_size": f"{lineup.dataset.vocabulary.size:,}",
         "data.seq_len": f"{data.seq_len:,}",
     }
@@ -76,6 +77,8 @@ def _corpus(study: Study) -> str:
 
 def _extent(dataset: Dataset, split: str) -> str:
     totals = dataset.totals(split)
+    if dataset.vocabulary.codec:
+        return plural(totals["documents"], "recording")
     return f"{plural(totals['documents'], 'document')}, {size(totals['bytes'])}"
 
 
@@ -88,6 +91,12 @@ def describe(cell: Cell) -> str:
 def cautions(schedule: Schedule) -> list[str]:
     """Return a sentence for each way in which a budget or the data suits a candidate badly."""
     notes = [note for cell in schedule.cells for note in _cautions_of(cell)]
+    codecs = {entrant.dataset.vocabulary.codec for entrant in schedule.entrants}
+    for codec in filter(None, codecs):
+        notes.append(
+            f"The corpus is speech, so a byte is one of the stream of {codec.name}, and not one of text. A model that "
+            "knows only the codec's layout scores about 8 bits per byte. The scores do not compare across codecs."
+        )
     for entrant in schedule.entrants:
         lost = entrant.dataset.lost_fraction("test")
         if lost:

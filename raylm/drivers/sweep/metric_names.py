@@ -36,7 +36,7 @@ def known_names(family: str, dataset: Dataset | None = None) -> list[str]:
     names = f"{_OF_EVERY_FAMILY} {_OF_ONE_FAMILY.get(family, '')}".split()
     if family != "denoiser":
         names.append("val/perplexity")
-    if dataset is None or dataset.vocabulary.is_text:
+    if dataset is None or dataset.vocabulary.is_text or dataset.vocabulary.codec:
         names.append(BITS_PER_BYTE)
     sources = dataset.sources if dataset else ["*"]
     return names + [f"val/{source}/loss" for source in sources if source]
