@@ -21,11 +21,12 @@ from raylm.drivers.jobs import JobBuilder
 from raylm.errors import UserError
 from raylm.models.blueprint import Blueprint
 from raylm.models.generation import generate_many
+from raylm.models.rwkv7_step import fastest_features
 from raylm.models.speaking import utterances
 from raylm.settings import recipe
 from raylm.settings.families import parse_model_settings
 from raylm.settings.sampling import Sampling
-from tests.support import MODELS, ROOT, assert_same_weights, weights
+from tests.support import MODELS, ROOT, assert_same_weights, random_model, weights
 from tests.without_tune import in_process_tune
 
 STORED = ROOT / "tests/stored/speech-model-v2"
@@ -111,6 +112,19 @@ def test_an_untrained_model_gives_whole_frames_that_decode(family, codec):
         results = utterances(model, prompts, Sampling(max_tokens=23, temperature=5))
     for utterance in results:
         assert len(codecs.load(info).decode(utterance.ids)) == round(info.seconds(len(utterance.ids)) * RATE) > 0
+
+
+def test_the_fast_step_of_rwkv7_agrees_with_its_twin():
+    model = random_model("rwkv7", dtype=torch.float32)
+    step = fastest_features(model)
+    assert step != model.features
+    ids = torch.randint(50, (3, 12), generator=torch.Generator().manual_seed(0))
+    cache = raylm.Cache()
+    with torch.no_grad():
+        # The twin reads the last part, from the cache that the fast step left.
+        found = [step(part, cache) for part in ids.split([3, 1, 1, 1, 1, 1, 1, 3], dim=1)]
+        torch.testing.assert_close(torch.cat(found, dim=1), model.features(ids), rtol=1e-4, atol=1e-4)
+    assert cache.length == 12
 
 
 def test_a_model_that_wants_to_end_does_so_only_after_a_whole_frame():

@@ -4,7 +4,7 @@ run.json       the run's id and identity, written once
 attempt.json   the run's length and data set, and how its latest start ended
 config.yaml    the settings of the latest start, usable as a recipe
 metrics.jsonl  the metrics log
-samples.jsonl  text that the model generated during training
+samples.jsonl  text, or the ids of speech, that the model generated during training
 checkpoints/   a folder step-N for each checkpoint
 best/, final/  model folders
 average/       a model folder with the moving average of the weights, if `optim.average` is set

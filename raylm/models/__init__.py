@@ -4,5 +4,6 @@
 implement it, and `own` loads a user's implementation. Nothing here knows about Ray or about how runs are stored.
 
 `likelihood` and `generation` score and continue token ids with any causal family, in the batches that `batching` forms.
-`likelihood_bound` scores them with a denoiser.
+`likelihood_bound` scores them with a denoiser, and `speaking` samples an utterance from a model of speech.
+`rwkv7_step` is its fast path for a small `rwkv7` on a CPU.
 """

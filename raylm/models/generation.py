@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 # It is given a prompt and the ids that were generated so far, and says whether those are enough.
 StopRule = Callable[[list[int], list[int]], bool]
+Features = Callable[[Tensor, Cache], Tensor]
 
 MAX_BATCH_SEQUENCES = 64
 MAX_BATCH_POSITIONS = 16384  # This bounds the cache's memory.
@@ -65,15 +66,22 @@ def generate_many(
 
 
 def sample_continuations(
-    model: Family, prompts: Sequence[list[int]], sampling: Sampling, should_stop: StopRule | None = None
+    model: Family,
+    prompts: Sequence[list[int]],
+    sampling: Sampling,
+    should_stop: StopRule | None = None,
+    features: Features | None = None,
 ) -> list[list[int]]:
-    """Sample one token at a time from a causal model, which sees the last `model.context` tokens."""
+    """Sample one token at a time from a causal model, which sees the last `model.context` tokens.
+
+    `features` is a fast path to call in place of `model.features`.
+    """
     empty_prompt = [model.vocabulary.end_id]  # In training, a new document follows the end id.
     sequences = [
         _Sequence(list(prompt) or empty_prompt, torch.Generator().manual_seed(sampling.seed)) for prompt in prompts
     ]
     for batch in _batches(sequences, sampling.max_tokens, model.context):
-        _finish_batch(model, batch, sampling, should_stop)
+        _finish_batch(model, features or model.features, batch, sampling, should_stop)
     return [sequence.generated for sequence in sequences]
 
 
@@ -93,7 +101,9 @@ def _batches(sequences: list[_Sequence], max_tokens: int, context: int | None) -
         yield batch
 
 
-def _finish_batch(model: Family, batch: list[_Sequence], sampling: Sampling, should_stop: StopRule | None) -> None:
+def _finish_batch(
+    model: Family, features: Features, batch: list[_Sequence], sampling: Sampling, should_stop: StopRule | None
+) -> None:
     position = len(batch[0].prompt)  # That of the token to predict.
     context_start = 0
     cache = Cache()
@@ -112,7 +122,7 @@ def _finish_batch(model: Family, batch: list[_Sequence], sampling: Sampling, sho
 
         first_uncached = context_start + cache.length
         ids = [sequence.ids(first_uncached, position, padding=model.vocabulary.end_id) for sequence in batch]
-        last_features = model.features(torch.tensor(ids, device=model.device), cache)[:, -1]
+        last_features = features(torch.tensor(ids, device=model.device), cache)[:, -1]
         logits = upcast(model.logits(last_features)).cpu()
         logits[:, model.never_sampled(logits.shape[1])] = -math.inf
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from raylm.models.family import Family
 from raylm.models.generation import sample_continuations
+from raylm.models.rwkv7_step import fastest_features
 from raylm.settings.sampling import Sampling
 
 # The limit is the original's. The original is greedy, and so has only one way to say a text.
@@ -28,8 +29,9 @@ def utterances(
     # One more draw shows whether speech of exactly the longest length would have ended there.
     sampling = sampling.model_copy(update={"max_tokens": limit + 1, "stop_at_end": not in_lockstep})
 
+    features = model.features if in_lockstep else fastest_features(model)
     results = []
-    for ids in sample_continuations(model, prompts, sampling):
+    for ids in sample_continuations(model, prompts, sampling, features=features):
         length = ids.index(vocabulary.end_id) if vocabulary.end_id in ids else len(ids)
         results.append(Utterance(ids[: min(length, limit)], has_ended=length <= limit))
     return results
