@@ -73,3 +73,16 @@ def test_a_branch_of_a_run_that_began_with_other_weights(workshop):
     settings = {"train.resume_from": second.path, "train.steps": 3, "run.dir": "branch"}
     branch = raylm.pretrain(f"{second.path}/config.yaml", settings)
     assert branch.record()["identity"]["data"] == second.record()["identity"]["data"]
+
+
+def test_a_subclass_that_was_given_every_key_resumes(workshop, cli):
+    Path("mine.py").write_text("from raylm.models.rwkv7 import RWKV7\n\nclass Mine(RWKV7):\n    pass\n")
+    Path("recipe.yaml").write_text("train: {steps: 4, batch_size: 2}\ncluster: {workers: 0}")
+    keys = recipe.load("rwkv7-tiny", "model.layers=1").model.model_dump(exclude_none=True)
+    settings = {f"model.{key}": value for key, value in keys.items()} | {"model.family": "mine.py:Mine"}
+    settings |= write_corpus("clean") | {"data.seq_len": 4, "data.validation_fraction": 0.3}
+    run = begin_as_first_release(workshop, settings | {"model.rows": "windows"})
+
+    result = cli("pretrain", "recipe.yaml", *(f"{key}={value}" for key, value in settings.items()))
+    assert result.status == 0 and "Resuming at step 2" in result.err, result.err
+    assert run.is_completed

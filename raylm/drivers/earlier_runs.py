@@ -10,14 +10,16 @@ from raylm.data.build.builder import shard_settings
 from raylm.errors import UserError
 from raylm.settings import recipe as recipes
 from raylm.settings.config import Config
+from raylm.settings.families import SubclassSettings
 from raylm.settings.recipe import Override, Recipe
 from raylm.storage import Place, storage_root
 from raylm.terminal import warn
 
 
 def settings_as_begun(recipe: Recipe, overrides: Sequence[Override], config: Config) -> Config:
-    """`config`, unless that release read the recipe's file differently and began a run with what it read."""
-    if isinstance(recipe, Config) or os.fspath(recipe) in recipes.packaged("recipes"):
+    """`config`, unless that release read the settings differently and began a run with what it read."""
+    is_subclass = isinstance(config.model, SubclassSettings)
+    if isinstance(recipe, Config) or (os.fspath(recipe) in recipes.packaged("recipes") and not is_subclass):
         return config
     with suppress(UserError):
         earlier = recipes.load(recipe, recipes.parse(overrides, quietly=True), as_first_release=True)
@@ -25,9 +27,12 @@ def settings_as_begun(recipe: Recipe, overrides: Sequence[Override], config: Con
             return config
         for run, _ in _first_release_runs(earlier, recipes.name_of(recipe)):
             if _result_settings(_stored_config(run)) == _result_settings(earlier):
+                cause = f"misread {recipe}, as when a section occurs twice"
+                if is_subclass:
+                    cause = f"gave {config.model.family} none of its base family's settings"
                 warn(
-                    f"raylm 0.1.0 misread {recipe}, as when a section occurs twice. {run.path} goes on with the "
-                    "settings that it began with, which its config.yaml shows. For a new run, choose a new run.dir."
+                    f"raylm 0.1.0 {cause}. {run.path} goes on with the settings that it began with, which its "
+                    "config.yaml shows. For a new run, choose a new run.dir."
                 )
                 return earlier
     return config

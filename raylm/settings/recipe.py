@@ -152,6 +152,10 @@ def merged(recipe: Recipe, changes: Mapping[str, Any], as_first_release: bool = 
     recipe_family = values.get("model.family", DEFAULT_FAMILY)
     family = changes.get("model.family") or recipe_family
     extends = _extended_family(family, changes if family != recipe_family else values | dict(changes))
+    if extends and as_first_release:
+        # That release gave a subclass free keys, like any other class of a user. It worked if all keys were given.
+        extends = None
+        changes = {"model.rows": "windows", **changes}
     if family != recipe_family:
         if is_built_in and family in FAMILIES:
             raise UserError(f"{recipe} is not a recipe for model.family={family}. Start from the recipe {family}-tiny.")
