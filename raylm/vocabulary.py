@@ -60,7 +60,8 @@ class Vocabulary:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
+        values = dict(stored)
         codec = stored.get("codec")
         if codec is not None:
-            codec = CodecInfo(**codec | {"codebook_sizes": tuple(codec["codebook_sizes"])})
-        return cls(**stored | {"codec": codec})
+            values["codec"] = CodecInfo(**codec | {"codebook_sizes": tuple(codec["codebook_sizes"])})
+        return cls(**values)

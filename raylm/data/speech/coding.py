@@ -70,7 +70,9 @@ class Receipt:
 
 
 def coder_for(codec: CodecInfo) -> Callable[[CodingTask], Receipt]:
-    return DeviceChoice(code, partial(code, device="auto")) if codecs.is_neural(codec) else code
+    if codecs.is_neural(codec):
+        return DeviceChoice(on_cpu=code, on_gpu=partial(code, device="auto"))
+    return code
 
 
 def divide(inputs: Sequence[Clip | Table], size: int) -> Iterator[tuple[Clip | TablePart, ...]]:
