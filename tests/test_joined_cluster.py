@@ -17,6 +17,7 @@ import raylm
 from raylm.cluster.resources import DATA_NODE_LABEL
 from raylm.storage import Place
 from tests.clusters import Command, Gates, LocalCluster, MetadataService, raylm_command
+from tests.recordings import write_audio_folder
 from tests.support import ROOT, assert_same_weights, column, free_port, results, wait_until
 from tests.without_tune import in_process_tune
 
@@ -198,6 +199,32 @@ with Cluster(ClusterSettings(address={cluster.address!r})) as cluster:
     with cluster.add_node(labels=DATA_NODE_LABEL) as node, Command(sys.executable, "where.py") as command:
         node_id = node.output.partition("started as")[2].split()[0]
         assert f"Ran on {node_id} alone" in command.ends_with(0)
+
+
+@shared_head
+def test_recordings_are_encoded_on_the_cluster_and_a_gpu_keeps_its_actor(cluster):
+    write_audio_folder("clips")
+    Path("encode.py").write_text(f"""
+import os, raylm
+from raylm.cluster.mapping import map_in_order
+from raylm.cluster.session import Cluster
+from raylm.data.build import speech_stage
+from raylm.settings.config import ClusterSettings
+
+speech_stage.LOCAL_CODEC2_BYTES = 0
+speech_stage.TASK_BYTES = 4000
+settings = ["data.path=clips", "cluster.address={cluster.address}", "cluster.device=cpu"]
+print("Identity", raylm.prepare("rwkv7-speech", *settings).identity)
+with Cluster(ClusterSettings(address={cluster.address!r})) as cluster:
+    cluster.connect()
+    places = set(map_in_order(lambda item: (os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"]), range(4), gpus=1))
+    print("Devices", [device for _, device in places])
+""")
+    with cluster.add_node(gpus=1), Command(sys.executable, "encode.py") as command:
+        output = command.ends_with(0)
+    in_process = raylm.prepare("rwkv7-speech", "data.path=clips", "data.cache_dir=here", "cluster.workers=0")
+    assert f"Identity {in_process.identity}" in output
+    assert "Devices ['0']" in output
 
 
 @shared_head
