@@ -23,6 +23,7 @@ from raylm.errors import RaylmError, Stopped, StorageError, UserError
 from raylm.storage import Place
 from raylm.training.step import TrainStep
 from tests.support import FAMILIES, MODELS, ROOT, assert_same_weights, documents, sentences, write_jsonl
+from tests.test_chat import TEMPLATES, chat, save_tokenizer, write_chats
 from tests.without_tune import in_process_tune
 
 NET = """
@@ -279,6 +280,17 @@ def test_a_candidate_with_its_own_tokenizer_is_scored_on_the_same_text_or_refuse
     raylm.compare(study, LEAST, dry_run=True)  # This corpus holds out whole documents.
     with pytest.raises(UserError, match="would be another text"):
         raylm.compare(study, LEAST, "data.mixture.a.path=one.txt")
+
+
+def test_chats_are_never_turned_into_plain_text_for_another_tokenizer(tune):
+    save_tokenizer(TEMPLATES["turns"])
+    write_chats("chats.jsonl", [chat(text, "a dog.") for text in sentences(120)])
+    own = {"recipe": "small.yaml", "data.tokenizer": "tokenizer"}
+    study = {"candidates": {"bytes": "small.yaml", "own": own}, "settings": {"data.tokenizer": "byte"}}
+    settings = LEAST | {"data.path": "chats.jsonl", "data.seq_len": 256, "compare.flops": 1e8}
+    with pytest.raises(UserError, match="one template"):
+        raylm.compare(study, settings, dry_run=True)
+    raylm.compare(study, settings, "data.chat_template=builtin", dry_run=True)
 
 
 def test_seconds_become_steps_once(tune):

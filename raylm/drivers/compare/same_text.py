@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from raylm.artifacts.sweep_folder import MAX_HARMLESS_LOSS
-from raylm.data.build.builder import Mapper
 from raylm.data.dataset import HELD_OUT_SPLITS, SPLITS, Dataset
+from raylm.data.mapper import Mapper
 from raylm.drivers.jobs import JobBuilder
 from raylm.errors import UserError
 from raylm.settings.config import PATH_SETTINGS, DataSettings
@@ -45,6 +45,11 @@ def prepare_same_text(name: str, builder: JobBuilder, shared: Dataset, mapper: M
         dataset = builder.prepare(mapper)
 
     if not _holds_out_the_same(dataset, shared):
+        if dataset.chat_template != shared.chat_template:
+            raise UserError(
+                f"{name} has its own tokenizer, whose chat template would make the held-out splits another text. "
+                "Give all candidates one template, as with data.chat_template=builtin."
+            )
         raise UserError(
             f"{name} has its own tokenizer, with which the held-out splits would be another text, since they are cut "
             "off the corpus by tokens. Divide the corpus into documents, as with data.separator=blank-line, or give "
@@ -62,7 +67,7 @@ def _holds_out_the_same(dataset: Dataset, shared: Dataset) -> bool:
 
 
 def _can_be_decoded(shared: Dataset, data: DataSettings) -> bool:
-    is_plain_text = not data.mixture and not data.prompt_field
+    is_plain_text = not data.mixture and not shared.example_kinds
     is_whole = all(shared.lost_fraction(split) <= MAX_HARMLESS_LOSS for split in SPLITS)
     return is_plain_text and is_whole and shared.totals("train")["bytes"] <= MAX_TEXT_BYTES
 
