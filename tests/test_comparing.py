@@ -24,6 +24,7 @@ from raylm.storage import Place
 from raylm.training.step import TrainStep
 from tests.support import FAMILIES, MODELS, ROOT, assert_same_weights, documents, sentences, write_jsonl
 from tests.test_chat import TEMPLATES, chat, save_tokenizer, write_chats
+from tests.test_prompts import write_pairs
 from tests.without_tune import in_process_tune
 
 NET = """
@@ -291,6 +292,15 @@ def test_chats_are_never_turned_into_plain_text_for_another_tokenizer(tune):
     with pytest.raises(UserError, match="one template"):
         raylm.compare(study, settings, dry_run=True)
     raylm.compare(study, settings, "data.chat_template=builtin", dry_run=True)
+
+
+def test_examples_that_only_one_tokenizer_cuts_are_said_to_be_another_text(tune):
+    write_pairs("pairs.jsonl", [(str(number), "the cat sees a dog. " * 3) for number in range(120)])
+    own = {"recipe": "small.yaml", "data.tokenizer": "bpe", "data.vocab_size": 270, "data.seq_len": 80}
+    study = {"candidates": {"bytes": "small.yaml", "bpe": own}, "settings": {"data.tokenizer": "byte"}}
+    data = {"data.path": "pairs.jsonl", "data.prompt_field": "q", "data.field": "a"}
+    (note,) = [note for note in raylm.compare(study, LEAST, data, dry_run=True).notes if "same text" in note]
+    assert "in the tokens of bytes" in note
 
 
 def test_seconds_become_steps_once(tune):

@@ -7,8 +7,10 @@ from functools import cached_property
 from raylm.artifacts.attempt import describe_error
 from raylm.artifacts.run import DATA_KEY
 from raylm.artifacts.sweep_folder import MAX_HARMLESS_LOSS
+from raylm.data.chunk_counts import chunk_counts
 from raylm.data.dataset import HELD_OUT_SPLITS, Dataset
-from raylm.data.loader import BatchLoader, check_size
+from raylm.data.example_rows import ExampleCounts
+from raylm.data.loader import BatchLoader, check_size, fitting_for
 from raylm.data.mapper import Mapper
 from raylm.drivers import micro_batching
 from raylm.drivers.compare.imports import hashes_of_imports
@@ -46,6 +48,16 @@ class Entrant:
     @property
     def flops_per_step(self) -> float:
         return self.flops_per_token * self.loader.tokens_per_sequence * self.config.train.batch_size
+
+    @cached_property
+    def overlong_test_examples(self) -> int:
+        """How many examples of the test split `data.seq_len` cuts or leaves out."""
+        total = 0
+        for source in self.dataset.example_kinds:
+            by_hash = chunk_counts(self.dataset, fitting_for(self.dataset, self.config, source))
+            counts = [ExampleCounts(*by_hash[shard.hash]) for shard in self.dataset.shards_of("test", source)]
+            total += sum(shard.cut + shard.left_out for shard in counts)
+        return total
 
 
 @dataclass

@@ -97,7 +97,13 @@ def cautions(schedule: Schedule) -> list[str]:
             f"The corpus is speech, so a byte is one of the stream of {codec.name}, and not one of text. A model that "
             "knows only the codec's layout scores about 8 bits per byte. The scores do not compare across codecs."
         )
+    fittings = {(entrant.dataset.tokenizer.hash, entrant.config.data.seq_len) for entrant in schedule.entrants}
     for entrant in schedule.entrants:
+        if len(fittings) > 1 and entrant.overlong_test_examples:
+            notes.append(
+                f"data.seq_len is too short for {plural(entrant.overlong_test_examples, 'test example')} in the tokens "
+                f"of {entrant.variant}, so the candidates are not scored on the same text. Raise it."
+            )
         lost = entrant.dataset.lost_fraction("test")
         if lost:
             notes.append(f"The tokenizer of {entrant.variant} loses {100 * lost:.3g}% of the test text.")
