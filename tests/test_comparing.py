@@ -348,8 +348,18 @@ def test_tasks_are_scored_by_the_seeds_alone_and_adding_them_trains_nothing_agai
     assert "tasks.quiz.bits_per_byte" not in raylm.compare("small.yaml", LEAST).table
 
 
+def test_the_caveats_of_a_task_reach_the_notes(tune):
+    item = {"context": "the cat sees a dog and my bird", "choices": ["a dog", "宋"], "answer": 0}
+    Path("quiz.jsonl").write_text(f"{json.dumps(item)}\n" * 3)
+    result = raylm.compare("small.yaml", LEAST, "eval.tasks=quiz.jsonl", "eval.limit=2")
+    (note,) = [note for note in result.notes if "quiz" in note]
+    assert all(part in note for part in ("first 2 of 3 items", "2 too long", "2 with characters", "for small."))
+
+
 def test_a_candidate_that_averages_its_weights_is_scored_by_the_average(tune):
-    (run,) = raylm.compare("small.yaml", LEAST, "optim.average=0.5").evidence.runs
+    result = raylm.compare("small.yaml", LEAST, "optim.average=0.5")
+    assert "The scores are those of the averaged weights for small." in result.notes
+    (run,) = result.evidence.runs
     assert run.bits_per_byte == pytest.approx(raylm.evaluate(f"{run.path}/average")["test"]["bits_per_byte"], rel=1e-5)
 
 

@@ -43,6 +43,11 @@ def item_count(scores: Scores) -> str:
     return "; ".join([count, *(f"{scores[key]:,} {text}" for key, text in _CAVEATS.items() if key in scores)])
 
 
+def is_incomplete(scores: Scores) -> bool:
+    """Whether some items were not scored, or not as they were written. `item_count` says which."""
+    return scores.get("items") != scores.get("total_items") or any(key in scores for key in _CAVEATS)
+
+
 def describe(scores: Scores) -> str:
     """All scores in one line."""
     parts = [f"{label} {text}" for label, text in cells(scores).items()]

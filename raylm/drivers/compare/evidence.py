@@ -7,6 +7,7 @@ from raylm.artifacts.comparison_folder import Trial
 from raylm.data.dataset import Dataset
 from raylm.drivers.compare.entrants import Lineup, refusal
 from raylm.drivers.compare.schedule import Cell, Schedule, can_branch
+from raylm.results import task_scores
 from raylm.results.comparison.records import Evidence, Failure, ScoredRun, Search
 from raylm.results.comparison.wording import cell_text
 from raylm.settings.section import flatten
@@ -40,7 +41,7 @@ def collect(study: Study, lineup: Lineup, schedule: Schedule) -> Evidence:
         held_out=f"the test split ({_extent(dataset, 'test')})",
         levelled=levelled(study, lineup),
         parameter_counting="all parameters, including the embeddings and the output matrix",
-        notes=[*cautions(schedule), *_notes_on_runs(schedule)],
+        notes=[*cautions(schedule), *_notes_on_runs(schedule), *_notes_on_scores(schedule)],
     )
 
 
@@ -150,6 +151,29 @@ def _notes_on_runs(schedule: Schedule) -> Iterator[str]:
         crashed = [trial for trial in cell.searches.values() if trial.status == "failed"]
         if crashed and cell.seeds:
             yield f"{describe(cell)}: the search lacks the rate {crashed[0].lr:g}, which failed: {crashed[0].reason}"
+
+
+def _notes_on_scores(schedule: Schedule) -> Iterator[str]:
+    """Say what a score was measured on, where the tables do not show it."""
+    candidates_by_note: dict[str, dict[str, None]] = {}
+    for cell in schedule.cells:
+        entrant = cell.entrant
+        notes = ["The scores are those of the averaged weights"] if entrant.config.optim.average else []
+        if entrant.builder.tasks:
+            completed = [trial for trial in cell.seeds if trial.status == "completed"]
+            notes += [note for trial in completed for note in _task_caveats(trial)]
+        for note in notes:
+            candidates_by_note.setdefault(note, {})[entrant.variant.candidate] = None
+    for note, candidates in candidates_by_note.items():
+        yield f"{note} for {', '.join(candidates)}."
+
+
+def _task_caveats(trial: Trial) -> Iterator[str]:
+    for task, scores in trial.tasks.items():
+        if task_scores.is_incomplete(scores):
+            yield f"The task {task} is not scored in full ({task_scores.item_count(scores)})"
+        if scores.get("is_bound"):
+            yield "The accuracies on tasks come from comparing bounds"
 
 
 def _run(cell: Cell, trial: Trial, schedule: Schedule) -> ScoredRun:
