@@ -254,6 +254,13 @@ def test_a_model_answers_as_it_was_taught_here_and_in_transformers(chatting):
     assert [answer_in_transformers("out", lesson[:-1]) for lesson in LESSONS] == [f"{a}<|endoftext|>" for a in answers]
 
 
+def test_a_chat_does_not_change_where_later_generation_stops(chatting):
+    model = raylm.load(chatting)
+    model.module.stop_ids = set()  # As in a base model, the end of a turn is not among them.
+    assert model.chat("a", temperature=0) == "cat"
+    assert not model.module.stop_ids
+
+
 def test_the_command_line_chats(chatting, cli, monkeypatch):
     command = ["generate", chatting.path, "--temperature", 0]
     assert cli(*command, "--chat", "--prompt", "a", "--system", "!").out == "fox\n"

@@ -281,9 +281,13 @@ class Model:
         is_list = _is_list_of_prompts(messages) and not looks_like_chat(messages)
         prompts = [self._encode_chat(chat, system) for chat in (messages if is_list else [messages])]
 
-        self.module.stop_ids.add(end_of_turn_id(self.tokenizer))
-        with torch.no_grad():
-            continuations = generate_many(self.module, prompts, sampling, stops.is_reached)
+        stop_ids = self.module.stop_ids
+        self.module.stop_ids = stop_ids | {end_of_turn_id(self.tokenizer)}
+        try:
+            with torch.no_grad():
+                continuations = generate_many(self.module, prompts, sampling, stops.is_reached)
+        finally:
+            self.module.stop_ids = stop_ids
         answers = [stops.text(ids, generated) for ids, generated in zip(prompts, continuations, strict=True)]
         return answers if is_list else answers[0]
 
