@@ -208,8 +208,13 @@ def _on_hardware(planned: Plan, sizing: Sizing, mfu: float) -> Plan:
     )
 
 
+def _can_count_sequences(dataset: Dataset) -> bool:
+    """Whether that needs no download. A remote data set keeps the counts of its examples."""
+    return dataset.place.is_local or bool(dataset.example_kinds)
+
+
 def _tokens_per_sequence(config: Config, dataset: Dataset | None) -> float:
-    if dataset is None or not dataset.place.is_local:
+    if dataset is None or not _can_count_sequences(dataset):
         return config.data.seq_len
     return BatchLoader(dataset, config).tokens_per_sequence
 
@@ -218,7 +223,7 @@ def _run_length(config: Config, dataset: Dataset | None) -> _RunLength:
     seq_len = float(config.data.seq_len)
     if dataset is None:
         return _RunLength(config.train.steps, None, seq_len)
-    if dataset.place.is_local or dataset.example_kinds:  # A remote data set keeps the counts of its examples.
+    if _can_count_sequences(dataset):
         loader = BatchLoader(dataset, config)
         return _RunLength(loader.steps, loader.epochs(loader.steps), loader.tokens_per_sequence)
 
