@@ -261,12 +261,12 @@ def compare(
 def status(
     folders: Annotated[
         list[str] | None,
-        Argument(metavar="[FOLDER]...", help="Runs, sweeps, or folders that hold some. The default is runs/."),
+        Argument(metavar="[FOLDER]...", help="Runs, sweeps, comparisons, or folders with some. The default is runs/."),
     ] = None,
     watch: Annotated[bool, Option("--watch", "-w", help="Keep the table up to date until Ctrl-C.")] = False,
     as_json: AsJSON = False,
 ) -> None:
-    """Show which runs and sweeps are running, and how far they are.
+    """Show which runs, sweeps and comparisons are running, and how far they are.
 
     A run is running, stopped, crashed, diverged or completed.
     """
@@ -321,7 +321,7 @@ def evaluate(
             metrics[key] = f"≤ {metrics[key]}"
         if name == "bits_per_byte" and values.get(section + "lost_fraction"):
             metrics[key] += " (too low, since the tokenizer lost some of the text)"
-        if name in (*_BOUNDED_METRICS, "loss", "perplexity", "accuracy"):
+        if name in (*_BOUNDED_METRICS, "loss", "accuracy"):
             metrics[key] = noting_leak(metrics[key], result.get(LEAK_KEY))
     task_lines = {label: noting_leak(line, result.get(LEAK_KEY)) for label, line in as_facts(tasks).items()}
     facts(metrics | task_lines, result_console)
@@ -339,7 +339,7 @@ def export(model: ModelPath, out: Annotated[str, Argument(metavar="OUT", help="A
 
 @app.command()
 def report(
-    runs: Annotated[list[str], Argument(metavar="RUN...", help="Runs, sweeps, or folders that hold some.")],
+    runs: Annotated[list[str], Argument(metavar="RUN...", help="Runs, sweeps, comparisons, or folders with some.")],
     out: Annotated[str, Option("--out", "-o", help="The HTML file to write.")] = "report.html",
 ) -> None:
     """Write an HTML page of charts, samples and settings."""

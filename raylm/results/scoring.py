@@ -15,10 +15,11 @@ from raylm.artifacts import trust
 from raylm.artifacts.leaks import LEAK_KEY, describe_leak
 from raylm.artifacts.model_folder import ModelFolder
 from raylm.cluster.session import Cluster
-from raylm.data.build import as_begun, prepare
+from raylm.data.build import as_begun
 from raylm.data.build.early_check import check_examples
 from raylm.data.dataset import Dataset
 from raylm.data.loader import BatchLoader, with_length_counts
+from raylm.data.mapper import Mapper
 from raylm.data.tasks import Tasks
 from raylm.errors import RaylmError, UserError
 from raylm.results.finding import find_model, stored_model
@@ -123,7 +124,7 @@ class Scoring:
         may_reuse_data = is_own_data and not changes_shards
         return cls(folder, config, is_own_data, may_reuse_data, scores_corpus)
 
-    def dataset(self, mapper: prepare.Mapper) -> Dataset:
+    def dataset(self, mapper: Mapper) -> Dataset:
         """The data set to score, prepared with the model's tokenizer if need be."""
         tokenizer = self.folder.tokenizer()
         if self.may_reuse_data:

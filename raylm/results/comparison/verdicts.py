@@ -13,6 +13,7 @@ from raylm.results.comparison.intervals import MAX_SEEDS, POWER, ROUNDING, Estim
 from raylm.results.comparison.records import BudgetUnit
 from raylm.results.comparison.wording import budget_text, decimals_for, range_text
 from raylm.results.scaling import Interval
+from raylm.settings.study import label
 from raylm.terminal import plural
 
 Outcome = Literal["better", "no_difference", "bound", "diverged", "one_seed", "no_variance"]
@@ -167,7 +168,7 @@ def _caveats(pair: _Pair, outcome: Outcome, unit: BudgetUnit) -> list[str]:
 
 
 def _name(cell: Cell) -> str:
-    return cell.candidate if cell.size is None else f"{cell.candidate} (size {cell.size})"
+    return label(cell.candidate, cell.size)
 
 
 def _score_of(cell: Cell) -> str:

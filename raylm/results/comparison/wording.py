@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from raylm.results.comparison.records import BudgetUnit
 from raylm.results.scaling import Interval
+from raylm.settings.study import label
 
 BOUND_MARK = "≤"
 MIN_DECIMALS = 3
@@ -26,7 +27,7 @@ def budget_text(budget: float, unit: BudgetUnit, digits: int = 4) -> str:
 
 def cell_text(candidate: str, budget: float | None, size: str | None, unit: BudgetUnit) -> str:
     """Name a cell, as in "gpt (size small) at 4e12 FLOPs"."""
-    text = candidate if size is None else f"{candidate} (size {size})"
+    text = label(candidate, size)
     return text if budget is None else f"{text} at {budget_text(budget, unit)}"
 
 
