@@ -132,3 +132,20 @@ def test_a_model_that_cannot_be_counted_says_so(capsys):
     model = blueprint_of("mine.py:Net", RECURRENT, width=8, needs_gpu=True).build()
     assert model.flops_per_token() == 6 * 8 * VOCAB_SIZE
     assert "needs a GPU" in " ".join(capsys.readouterr().err.split())
+
+
+def test_gpt_with_a_part_that_cannot_be_counted_falls_back_on_its_formula(capsys):
+    source = (
+        "from torch import nn\n"
+        "class Part(nn.Linear):\n"
+        "    def __init__(self, width):\n"
+        "        super().__init__(width, width)\n"
+        "    def forward(self, x):\n"
+        "        raise RuntimeError('needs a GPU')\n"
+    )
+    stock = blueprint_of("gpt").build()
+    model = blueprint_of("gpt", mlp="mine.py:Part").with_sources({"mlp": source}).build()
+    # In each of 2 layers, a matrix of 32 by 32 takes the place of three of 32 by 48.
+    assert stock.flops_per_token() - model.flops_per_token() == 6 * 2 * (3 * 32 * 48 - 32 * 32)
+    assert model.blocks[0].mlp.net.weight in set(model.hidden_matrices())
+    assert capsys.readouterr().err.count("RuntimeError") == 1

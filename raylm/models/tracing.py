@@ -66,6 +66,8 @@ def _trace_or_estimate(blueprint: Blueprint) -> Trace:
         f"This model could not be run on the CPU to count its operations ({reason}). Its FLOPs and Muon's matrices are "
         "guessed from its layers. To state them, write flops_per_token and hidden_matrices in a subclass of Family."
     )
+    # The formula of `gpt` calls `hidden_matrices`, which `raylm.models.own` has made ask for this very trace.
+    vars(outline).pop("hidden_matrices", None)
     return Trace(type(outline).flops_per_token(outline), hidden_layer_weights(outline))
 
 
