@@ -13,7 +13,7 @@ import raylm
 from raylm.drivers.jobs import JobBuilder
 from raylm.errors import UserError
 from raylm.models.own import PlainModule
-from raylm.settings import recipe
+from raylm.settings import recipe, study
 from raylm.settings.notebook_code import is_pickled, name_of
 from raylm.vocabulary import Vocabulary
 from tests.support import FAMILIES, MODELS, assert_same_weights, checkpoint_tensors, column, random_ids, run_cli
@@ -175,11 +175,21 @@ class TestParts:
             (["model.mixer={}:Conv", "model.mask_documents=true"], "not told where documents start"),
             (["model.mlp={}:Conv", "model.mask_documents=true"], "looks at other positions"),
             (["model.mixer={}:Conv", "model.value_embeddings=true"], "replaces the attention"),
+            (["model.mixer={}:Conv", "model.kv_heads=1"], "kv_heads has no effect, because model.mixer"),
+            (["model.mlp={}:Wide", "model.style=gpt2", "model.gelu=tanh"], "gelu has no effect, because model.mlp"),
         ],
     )
     def test_mistakes_are_explained(self, mine, settings, message):
         with pytest.raises(UserError, match=message):
             build("gpt-tiny", *(setting.format(mine) for setting in settings))(random_ids(1, 4))
+
+    def test_a_recipe_and_a_whole_study_may_set_keys_of_the_replaced_layer(self, mine):
+        mixer = {"model.mixer": f"{mine}:Conv"}
+        assert recipe.load("gpt-shakespeare", mixer).model.replaced_keys().keys() == {"kv_heads", "rope_base", "bias"}
+        content = {"candidates": {"stock": "gpt-tiny", "conv": {"recipe": "gpt-tiny"} | mixer}}
+        study.load(content, "compare.flops=1e9", "model.rope_base=50")
+        with pytest.raises(UserError, match="rope_base has no effect"):
+            study.load(content, "compare.flops=1e9", "candidates.conv.model.rope_base=50")
 
     def test_an_mlp_that_treats_positions_alone_keeps_documents_apart(self, mine):
         model = build("gpt-tiny", "model.style=llama", f"model.mlp={mine}:Wide", "model.mask_documents=true")

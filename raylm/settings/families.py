@@ -69,6 +69,10 @@ class ModelSettings(Section):
         """Return the settings that name a user's class, by their key in `CODE_KEYS`."""
         return {"family": self.family} if ":" in self.family else {}
 
+    def replaced_keys(self) -> dict[str, str]:
+        """Return the keys that are set but describe only a layer that a user's part replaces, with that part's key."""
+        return {}
+
     def continued(self, seq_len: int) -> Self:
         """Return the settings for continuing from weights that were trained on sequences of `seq_len`."""
         return self
@@ -115,6 +119,7 @@ def _check_heads(width: int, heads: int, rotary: bool) -> None:
 
 _ROPE_SCALING_KEYS = ("rope_factor", "rope_original_context", "rope_low_freq_factor", "rope_high_freq_factor")
 _LLAMA_ONLY_KEYS = ("head_size", "qkv_bias", "qk_norm", *_ROPE_SCALING_KEYS)
+_ATTENTION_ONLY_KEYS = ("kv_heads", "rope_base", *_LLAMA_ONLY_KEYS)
 
 
 class GPTSettings(ModelSettings):
@@ -231,6 +236,18 @@ class GPTSettings(ModelSettings):
 
     def code_references(self) -> dict[str, str]:
         return super().code_references() | {key: getattr(self, key) for key in PART_KEYS if getattr(self, key)}
+
+    def replaced_keys(self) -> dict[str, str]:
+        if ":" in self.family:
+            return {}  # A subclass may read any of them.
+        parts = dict.fromkeys(_ATTENTION_ONLY_KEYS, "mixer") | {"gelu": "mlp"}
+        if self.style != "gpt2":
+            parts["bias"] = "mixer"
+        return {
+            key: part
+            for key, part in parts.items()
+            if getattr(self, part) and getattr(self, key) != GPTSettings.model_fields[key].default
+        }
 
     @property
     def channels_per_head(self) -> int:

@@ -38,9 +38,17 @@ _EXCLUSIVE_KEYS = [
 
 def load(recipe: Recipe = DEFAULT, *overrides: Override, as_first_release: bool = False) -> Config:
     """Apply the overrides to the recipe, validate the result, and make its paths absolute."""
-    values = merged(recipe, parse(overrides), as_first_release)
-    config = Config.checked(nest(values))
+    changes = parse(overrides)
+    config = Config.checked(nest(merged(recipe, changes, as_first_release)))
+    refuse_replaced(config, changes)
     return with_absolute_paths(config)
+
+
+def refuse_replaced(config: Config, changes: Mapping[str, Any]) -> None:
+    """Refuse an override for a layer that a user's part replaces. A recipe may hold such a key for the stock model."""
+    for key, part in config.model.replaced_keys().items():
+        if f"model.{key}" in changes:
+            raise UserError(f"model.{key} has no effect, because model.{part} replaces that layer. Leave it out.")
 
 
 def is_override(argument: Recipe | Override) -> bool:

@@ -157,7 +157,9 @@ def load(*arguments: Candidate | Override) -> Study:
         _refuse_unused(entry.settings, list(sizes.values()), f"each size of {candidate}")
         for size, settings in sizes.items():
             own = _overridden(entry.settings, settings)
-            variants.append(Variant(candidate, size, levelling.level(label(candidate, size), recipe, own)))
+            config = levelling.level(label(candidate, size), recipe, own)
+            recipes.refuse_replaced(config, entry.settings)  # The common settings and a ladder serve others too.
+            variants.append(Variant(candidate, size, config))
             own_keys.append(own)
 
     _refuse_unused(common, own_keys, "each candidate")
