@@ -199,13 +199,8 @@ def _logits_in_rwkv(folder: Path, token_ids: torch.Tensor) -> torch.Tensor:
     with tempfile.TemporaryDirectory(prefix="raylm-") as scratch:
         logits_file = Path(scratch, "logits.pt")
         arguments = [str(folder / "model"), json.dumps(token_ids[0].tolist()), str(logits_file)]
-        command = [
-            sys.executable,
-            "-P",
-            "-c",
-            _RWKV_SCRIPT,
-            *arguments,
-        ]  # -P leaves the working directory off the path.
+        # -P leaves the working directory off the path.
+        command = [sys.executable, "-P", "-c", _RWKV_SCRIPT, *arguments]
         process = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
         if process.returncode != 0:
             raise RaylmError(

@@ -21,7 +21,6 @@ class Part(NamedTuple):
 
     content: Content
     is_scored: bool = False
-    field: str | None = None  # The field that it is the value of. What raylm or a template put between has none.
     is_marker: bool = False  # It spells a special token that a chat template wrote, and is encoded as that token.
 
 

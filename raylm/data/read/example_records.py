@@ -43,11 +43,11 @@ def _parts_of(fields: Fields, reading: Reading, check: Check) -> list[Part] | Ba
             return BadRecord(content.kind, f"in the field {name!r}, {content.detail}", list(fields))
 
         if number == len(names):
-            parts.append(Part(_without_end_id(content, reading), is_scored=True, field=name))
+            parts.append(Part(_without_end_id(content, reading), is_scored=True))
         elif len(content):
             if parts and isinstance(parts[-1].content, str) and isinstance(content, str):
                 parts.append(Part(BETWEEN_PROMPT_FIELDS))
-            parts.append(Part(content, field=name))
+            parts.append(Part(content))
     return parts
 
 
