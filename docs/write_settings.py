@@ -39,6 +39,8 @@ with a warning.
 or `~/raylm` in a Ray job with an uploaded working directory. |
 | `RAYLM_DEVICE`, `RAYLM_WORKERS` | The defaults of `cluster.device` and `cluster.workers`. |
 | `RAYLM_NODE_CACHE` | Where a node keeps its copy of remote shards. The default is in the temporary folder. |
+| `RAYLM_NODE_CACHE_GB`, `RAYLM_STORAGE_PATIENCE` | The size of that copy, and how long to wait for a store that is \
+out; see [clusters](clusters.md). |
 | `RAYLM_TRUST` | Whether to run the code in another person's model folder: `ask` (the default), `never` or `always`; \
 see [results](results.md#models-from-other-people). |
 """

@@ -249,6 +249,12 @@ def test_a_bad_clip_is_named_or_skipped_and_counted(content, problem):
     assert "1.wav" in dataset.manifest["skipped"][0] and "1.wav" in dataset.manifest["warnings"][0]
 
 
+def test_samples_that_are_wider_integers_are_not_clipped():
+    table("c/a.parquet", audio=[{"array": [0, 2**20] * 800, "sampling_rate": 8000}], text=["zero"])
+    with pytest.raises(UserError, match="more than 16 bits"):
+        speech("c")
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [

@@ -261,6 +261,13 @@ def test_a_chat_does_not_change_where_later_generation_stops(chatting):
     assert not model.module.stop_ids
 
 
+def test_a_model_that_masks_documents_would_not_see_the_question(chatting):
+    model = raylm.load(chatting)
+    model.module.settings = model.module.settings.model_copy(update={"mask_documents": True})
+    with pytest.raises(UserError, match="would not see the question"):
+        model.chat("a")
+
+
 def test_the_command_line_chats(chatting, cli, monkeypatch):
     command = ["generate", chatting.path, "--temperature", 0]
     assert cli(*command, "--chat", "--prompt", "a", "--system", "!").out == "fox\n"

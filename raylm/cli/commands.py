@@ -41,7 +41,11 @@ Settings = Annotated[
     ),
 ]
 ModelPath = Annotated[
-    str, Argument(metavar="MODEL", help="A model folder, a hub name, or a run folder, whose best weights are used.")
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A model folder, checkpoint, hub name or RWKV .pth file, or a run folder, whose best weights are used.",
+    ),
 ]
 AsJSON = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
@@ -328,7 +332,7 @@ def evaluate(
 
 
 @app.command()
-def export(model: ModelPath, out: Annotated[str, Argument(metavar="OUT", help="A new folder to write to.")]) -> None:
+def export(model: ModelPath, out: Annotated[str, Argument(metavar="OUT", help="A new or empty folder.")]) -> None:
     """Convert a model for use in another library.
 
     A gpt or moe model is written for transformers, and an rwkv7 model in the official RWKV layout.
@@ -391,7 +395,7 @@ def generate(
     recording: Annotated[
         str | None, Option(metavar="FILE", help="Speech only: a recording to continue, whose words begin the prompt.")
     ] = None,
-    device: Annotated[str, Option(help="The device to run on: cpu, cuda or auto.")] = "auto",
+    device: Annotated[str, Option(help="The device to run on: cpu, cuda, cuda:N or auto.")] = "auto",
     as_json: AsJSON = False,
 ) -> None:
     """Continue one prompt or several with a trained model, chat with it, or have it speak.

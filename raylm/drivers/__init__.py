@@ -4,6 +4,7 @@ Start with `pretraining.py`, which is the whole of `raylm pretrain`.
 
 - `jobs.py` turns settings into the `Job` that workers train, with help from `continuing.py` and `provenance.py`.
 - `stopping.py` turns Ctrl-C, SIGTERM and `raylm stop` into a stop request.
-- `monitor.py` shows the training loop's events on the terminal, and `tracker.py` sends them to Weights & Biases.
-- `planning.py` is `raylm plan`, `batches.py` is `raylm prepare --step`, and `sweep/` is `raylm sweep`.
+- `monitor.py` shows the training loop's events on the terminal, and `trackers/` sends them to trackers.
+- `planning.py` is `raylm plan`, and `batches.py` is `raylm prepare --step`.
+- `sweep/`, `compare/` and `check/` are the commands of those names.
 """

@@ -198,6 +198,11 @@ def result_facts(run: Run, dataset: Dataset) -> dict[str, str]:
         lines["Test"] = _format_scores(report["test"])
     lines |= task_scores.as_facts(report.get("tasks", {}))
     lines["Model"] = run.best
+    best_step = report.get("best", {}).get("step", report["steps"])
+    if best_step != report["steps"]:
+        lines["Weights"] = (
+            f"The model and any test score are from step {best_step:,}. Other scores are the last step's."
+        )
     if "average" in report:
         lines["Averaged"] = run.average
         if report["average"]["val"]:
@@ -205,7 +210,8 @@ def result_facts(run: Run, dataset: Dataset) -> dict[str, str]:
         lines |= task_scores.as_facts(report["average"].get("tasks", {}), label="Averaged, task")
     leak = report.get(LEAK_KEY)
     if leak:
-        lines |= {label: noting_leak(lines[label], leak) for label in lines.keys() - {"Trained", "Time", "Model"}}
+        scores = lines.keys() - {"Trained", "Time", "Model", "Weights"}
+        lines |= {label: noting_leak(lines[label], leak) for label in scores}
         lines["Leak"] = leak
     lines["Next"] = command("generate", run.path, *_first_prompt(dataset))
     lines[""] = command("report", run.path)  # The empty label continues "Next".

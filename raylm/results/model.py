@@ -342,6 +342,12 @@ class Model:
         token_ids = self._text.encode_chat(chat, system)
         if self._text.has_unknown(token_ids):
             warn("The model's tokenizer lacks characters of the chat, so the model reads its unknown token for them.")
+        is_masked = getattr(self.module.settings, "mask_documents", None)
+        if is_masked and self.module.vocabulary.end_id in token_ids[1:]:
+            raise UserError(
+                "This model was trained with model.mask_documents, and its template ends each turn with the end id, "
+                "so it would not see the question. Tune it on chats with model.mask_documents=false."
+            )
         context = self.module.context
         if context and len(token_ids) > context:
             warn(f"The chat has {len(token_ids):,} tokens, and the model sees only the last {context:,} of them.")

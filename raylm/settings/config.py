@@ -158,8 +158,8 @@ class DataSettings(Section):
     """Where the corpus is, and how it is read, split, tokenized and cut into sequences."""
 
     path: Paths | None = None
-    """The corpus: a file, a folder, a glob or a list of them, each local or a URI. It may also be a prepared data set,
-    or `builtin`."""
+    """The corpus: a file, a folder, an archive, a glob or a list of them, each local or a URI. It may also be a
+    prepared data set, or `builtin`."""
     validation_path: Paths | None = None
     """The files of the validation split. Without them, `validation_fraction` of `path` is held out."""
     test_path: Paths | None = None
@@ -220,7 +220,8 @@ class DataSettings(Section):
     seq_len: Annotated[Count, Field(le=MAX_SEQ_LEN)] = 256
     """The number of positions in a training sequence."""
     stride: Count | None = None
-    """The number of tokens from the start of one training window to the start of the next. The default is `seq_len`."""
+    """The number of tokens from the start of one training window to the start of the next. The default is `seq_len`.
+    It applies only where [sequences](data.md#sequences) are windows."""
     seed: Natural = 1337
     """The random seed for the order of the training sequences."""
     shuffle_shards: Count | None = None
@@ -417,7 +418,7 @@ class EvalSettings(Section):
     """The downstream tasks that a model is scored on. They never change the weights."""
 
     tasks: Annotated[list[Name], BeforeValidator(_as_list)] = Field(default_factory=list)
-    """Task files in JSON Lines, or the names of lm-eval's tasks, which need the extra `tasks`."""
+    """Task files in JSON Lines, or the names or YAML files of lm-eval's tasks, which need the extra `tasks`."""
     limit: Count | None = None
     """Score at most this many items of each task."""
 

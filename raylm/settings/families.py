@@ -500,7 +500,7 @@ class OwnSettings(_WithFreeKeys):
     """The settings of a user's own family. Keys that are not declared here are passed on to its constructor."""
 
     rows: SequenceLayout = "windows"
-    """How the stream of tokens is cut into sequences; see [data](data.md#rows)."""
+    """How the stream of tokens is cut into sequences; see [data](data.md#sequences)."""
 
     @property
     def built_in_family(self) -> None:

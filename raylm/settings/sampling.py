@@ -28,7 +28,7 @@ class Sampling(Section):
     repetition_penalty: Annotated[float, Field(ge=1 / MAX_PENALTY, le=MAX_PENALTY)] = 1.0
     """A value above 1 makes tokens that have already occurred less likely."""
     stop_at_end: bool = True
-    """Stop at the end of a document, instead of starting another."""
+    """Stop at the end of a document, instead of starting another. `gpt` and `moe` go on by default."""
     seed: Natural = 42
     """The random seed for sampling."""
 

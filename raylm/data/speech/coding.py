@@ -203,10 +203,13 @@ def _sound_of(value: bytes | dict[str, Any]) -> Sound:
         raise BadAudio("damaged", f"is damaged: its sampling_rate is {sample_rate!r}")
     try:
         samples = np.array(value["array"])
-        scale = audio.INT16_SCALE if samples.dtype.kind == "i" else 1
+        is_integer = samples.dtype.kind in "iu"
+        scale = audio.INT16_SCALE if is_integer else 1
         channels = np.atleast_2d(samples.astype(np.float32) / scale)
     except (TypeError, ValueError):
         raise BadAudio("damaged", "is damaged: its array is not one of numbers") from None
+    if is_integer and np.abs(channels).max(initial=0) > 1:
+        raise BadAudio("damaged", "has integers of more than 16 bits, whose scale is unknown: store them as floats")
     if channels.ndim > 2:
         raise BadAudio("damaged", f"is damaged: its array has {channels.ndim} dimensions")
     # Libraries differ in whether channels come first, but there are always fewer of them than samples.

@@ -80,6 +80,8 @@ def _extent(dataset: Dataset, split: str) -> str:
     totals = dataset.totals(split)
     if dataset.vocabulary.codec:
         return plural(totals["documents"], "recording")
+    if dataset.example_kinds:
+        return f"{plural(totals['documents'], 'record')}, without the prompts"
     return f"{plural(totals['documents'], 'document')}, {size(totals['bytes'])}"
 
 
