@@ -1,7 +1,8 @@
 """How preparing data hands its work to a cluster, without knowing of Ray."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 
 class Mapper(Protocol):
@@ -10,7 +11,8 @@ class Mapper(Protocol):
     def __call__(self, function: Callable[[Any], Any], items: Sequence[Any], /) -> Iterable[Any]: ...
 
 
-class DeviceChoice(NamedTuple):
+@dataclass(frozen=True)
+class DeviceChoice:
     """A function for a `Mapper`, with a twin for one that can give it a GPU."""
 
     on_cpu: Callable[[Any], Any]
