@@ -178,7 +178,7 @@ def test_an_export_fills_an_empty_folder_and_does_not_replace_it(workshop, monke
 
 @pytest.mark.parametrize("exists", [True, False])
 def test_an_export_keeps_what_appears_in_its_folder_meanwhile(workshop, monkeypatch, exists):
-    def write_notes(*arguments):
+    def write_notes(*arguments, **options):
         Path("out").mkdir(exist_ok=True)
         Path("out/README.md").write_text("mine")
         return "card"

@@ -28,7 +28,9 @@ def fast_paths_of(run):
 
 
 def warnings_in(events):
-    return [event.text for event in events if isinstance(event, Notice) and event.is_warning]
+    """All warnings but the one that a run of three steps has learned too little."""
+    texts = [event.text for event in events if isinstance(event, Notice) and event.is_warning]
+    return [text for text in texts if "unigram baseline" not in text]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)

@@ -55,7 +55,7 @@ def documented_commands():
 def parse_arguments(command, words):
     """The arguments of a click command, or of the subcommand that the words name."""
     while hasattr(command, "commands"):
-        command = command.commands[words[0]]
+        command = command.get_command(None, words[0])
         words = words[1:]
     return command.make_context("command", list(words)).params
 
@@ -109,6 +109,14 @@ def check_command(words, workshop):
 
             assert service in botocore.session.get_session().get_available_services()
             assert all((ROOT / word).is_file() for word in rest if word.endswith(".yaml"))
+        case ["tensorboard", *_]:
+            from tensorboard import default, program
+
+            program.TensorBoard(default.get_plugins()).configure(words)
+        case ["mlflow", command, *rest]:
+            from mlflow.cli import cli as mlflow_cli
+
+            parse_arguments(mlflow_cli, [command, *rest])
         case ["make", target]:
             assert f"\n{target}:" in read(ROOT / "Makefile")
         case ["pip", "install", *requirements]:

@@ -156,7 +156,7 @@ class TestDenoiser:
         fixed = [key for key in usual if "unigram" in key or "targets" in key]
         assert [other[key] for key in fixed] == pytest.approx([usual[key] for key in fixed], abs=1e-12)
         assert usual["loss"] == pytest.approx(np.mean([usual[f"mask_{rate}/loss"] for rate in (0.15, 0.5, 0.85)]))
-        assert usual["top5_accuracy"] > usual["accuracy"] and not {"perplexity", "bits_per_byte"} & usual.keys()
+        assert usual["top5_accuracy"] > usual["accuracy"] and "perplexity" not in usual and usual["is_bound"]
 
     def test_a_resume_with_other_validation_rows_is_refused(self, workshop):
         with pytest.raises(UserError, match=r"train\.eval_rows was 512"):
@@ -267,8 +267,10 @@ class TestSRCN:
         window, seen = SRCN.window, []
 
         def spoiled(self, ids, state, position):
-            seen.append(state)
-            if self.training and position == 8:
+            is_a_step = self.training and len(ids) == 7  # The test for leaks has another number of sequences.
+            if is_a_step:
+                seen.append(state)
+            if is_a_step and position == 8:
                 state = state | {"membrane": state["membrane"] * math.nan}
             return window(self, ids, state, position)
 

@@ -29,6 +29,7 @@ from raylm.data.tokenizer import Tokenizer
 from raylm.errors import RaylmError, UserError
 from raylm.models.family import Family
 from raylm.storage import Place, to_json
+from raylm.terminal import warn
 from raylm.training.weights import load_model, write_tensors
 
 RWKV_WEIGHTS = "model.pth"
@@ -80,6 +81,9 @@ def export(folder: ModelFolder, target: Place) -> float:
         raise UserError(f"An export is checked by loading it in {library}. Install that, or raylm's extra `export`.")
 
     model = load_model(folder).float()
+    masks_documents = getattr(model.settings, "mask_documents", None)
+    if masks_documents:  # The library's model does not mask, so it is compared with one that does not either.
+        model.settings = model.settings.model_copy(update={"mask_documents": None})
     tokenizer = folder.tokenizer()
     published = folder.published
     provenance = without_local_paths(folder.provenance)
@@ -100,6 +104,9 @@ def export(folder: ModelFolder, target: Place) -> float:
         (draft / PROVENANCE).write_bytes(to_json(provenance))
         card = model_card(model, provenance, published, library, has_chat_template=folder.chat_template is not None)
         (draft / CARD).write_text(card, encoding="utf-8")
+
+    if masks_documents:
+        warn(f"{library} cannot apply model.mask_documents, so give the export one document at a time.")
     return difference
 
 

@@ -114,8 +114,9 @@ def _without_padding(routing: Routing, is_token: Tensor) -> Routing:
     counted = is_token.to(scores.dtype)[:, :, None]
     is_chosen = torch.zeros_like(routing.scores).scatter_(1, routing.chosen, 1.0).view_as(scores)
     loads = (is_chosen * counted).sum(1)  # [batch, experts]
-    load_fractions = loads / loads.sum(1, keepdim=True)
-    mean_scores = (scores * counted).sum(1) / counted.sum(1)
+    # A sequence without targets has no counted position.
+    load_fractions = loads / loads.sum(1, keepdim=True).clamp(min=1)
+    mean_scores = (scores * counted).sum(1) / counted.sum(1).clamp(min=1)
     return routing._replace(loads=loads.sum(0), balance=(load_fractions * mean_scores).sum(1))
 
 
