@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import raylm
+from raylm.data.read.units import MAX_FILES_PER_UNIT
 from raylm.storage import Place
 from tests.clusters import Gates, raylm_command
 from tests.support import assert_same_weights, column, results, sentences, write_jsonl
@@ -25,8 +26,8 @@ def listening_addresses(processes):
 
 def test_ray_data_and_a_killed_worker_change_nothing(workshop):
     """All paths are relative, and Ray has its default settings, so the sockets are those that a user would have."""
-    for seed in range(2):  # Only several files of this size go through Ray Data.
-        write_jsonl(f"large/{seed}.jsonl", sentences(4000, seed))
+    for seed in range(MAX_FILES_PER_UNIT + 1):  # Only a corpus of several work units goes through Ray Data.
+        write_jsonl(f"large/{seed}.jsonl", sentences(16, seed))
     changes = FORTY_STEPS | {"data.path": "large", "data.validation_fraction": 0.005}
     gates = Gates(25)
     recipe = workshop.recipe_file(changes=changes | gates.settings)

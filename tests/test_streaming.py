@@ -169,5 +169,6 @@ def test_shards_and_the_sample_stay_small_however_large_the_corpus(monkeypatch):
 
 def test_a_cap_on_tokens_keeps_the_units_of_a_huge_corpus_small():
     files = [File(Place(f"{os.sep}{number}.gz"), 10**7, 0, "jsonl") for number in range(10**5)]  # A terabyte.
+    files[0] = File(Place.of(write_jsonl("first.jsonl", ["Only this file is opened."])), 10**7, 0, "jsonl")
     capped = Corpus(DataSettings(path="any", max_tokens=10**8), cache=Place.of("cache"), files={"": {"train": files}})
     assert max(unit.size for unit in capped.units(fixed_tokenizer=None)) <= units.UNIT_BYTES
