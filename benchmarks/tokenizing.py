@@ -72,10 +72,10 @@ def _prepare(bench: Bench, file: Path, tokenizer: Path, document_count: int, rou
 
     parts = []
     for shard_file in sorted(Path(summary["path"], "train").iterdir()):
-        tokens, offsets = shards.read(Place.of(shard_file))
-        taken = min(document_count, len(offsets) - 1)
+        shard = shards.read(Place.of(shard_file))
+        taken = min(document_count, len(shard.offsets) - 1)
         document_count -= taken
-        tokens = tokens[: offsets[taken]]
+        tokens = shard.tokens[: shard.offsets[taken]]
         parts.append(tokens[tokens != summary["end_id"]])
     shutil.rmtree(bench.folder / "cache")  # Otherwise the next round would have nothing to do.
     return Result(command.seconds, np.concatenate(parts))
