@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from raylm.errors import StorageError, UserError
+from raylm.settings import recipe
 from raylm.storage import outages, place
 from tests.hub_stand_in import REPOSITORY, TOKEN, Hub
 from tests.support import documents, free_port, prepared
@@ -105,3 +106,9 @@ def test_no_network_is_said_within_seconds(hub, monkeypatch):
     with pytest.raises(StorageError, match="no connection to the Hugging Face hub"):
         prepared(CORPUS)
     assert clock.now <= 10
+
+
+def test_a_recipe_is_read_from_the_hub(hub, monkeypatch):
+    monkeypatch.setattr(outages, "time", FakeClock())
+    hub.push({"mine.yaml": b"train: {steps: 7}\n"})
+    assert recipe.read_mapping(f"{CORPUS}/mine.yaml", {}, "recipe") == {"train": {"steps": 7}}

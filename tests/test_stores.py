@@ -45,6 +45,7 @@ def test_a_file_is_written_read_replaced_and_removed(folder):
         assert file.read() == content and file.info().size == len(content)
         assert file.digest() == hashlib.sha256(content).hexdigest()
     assert (file.read_range(7, 3), file.read_range(-6, 4)) == (b"and", b"long")
+    assert (file.read_range(11, 99), file.read_range(99, 1)) == (b"longer", b"")
 
     file.remove()
     file.remove()

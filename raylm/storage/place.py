@@ -200,14 +200,16 @@ class Place:
         return cast(BinaryIO, io.BufferedReader(file))
 
     def read_range(self, offset: int, length: int) -> bytes:
-        """Read a part of the file, and nothing ahead of it. A negative offset counts from the end."""
+        """Read at most `length` bytes, and nothing ahead of them. A negative offset counts from the end."""
         with self._trying_to("read"):
             if self.is_local:
                 with self.open() as local_file:
                     local_file.seek(offset, os.SEEK_END if offset < 0 else os.SEEK_SET)
                     return local_file.read(length)
             with self._store.open(self.path) as file:
-                return file.read_range(max(0, file.size + offset) if offset < 0 else offset, length)
+                start = max(0, file.size + offset) if offset < 0 else offset
+                length = min(length, file.size - start)  # A store's answer to a longer range would look like an outage.
+                return file.read_range(start, length) if length > 0 else b""
 
     def read(self) -> bytes:
         with self._trying_to("read"), self.open() as file:
