@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import os
+import pickle
 import random
 import socket
 import threading
@@ -101,6 +102,13 @@ def test_a_second_holder_is_refused_until_the_first_lets_go(folder):
         with pytest.raises(lock.Busy), lock.locked(folder):
             pass
     assert not lock.is_locked(folder)
+
+
+@pytest.mark.parametrize("kind", [lock.Busy, lock.LeaseLost])
+def test_a_locks_error_keeps_its_message_on_the_way_from_a_worker(kind):
+    error = kind(Place.of("s3://bucket/run"))
+    assert "s3://bucket/run" in str(error)
+    assert str(pickle.loads(pickle.dumps(error))) == str(error)
 
 
 def test_a_corpus_gives_the_same_data_from_any_store(folder):

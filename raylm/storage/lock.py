@@ -43,9 +43,11 @@ class LeaseLost(RaylmError):
     """Another process has taken over the folder."""
 
     def __init__(self, folder: Place) -> None:
-        super().__init__(
-            f"Another process took over {folder} while this one could not renew its lease. This one has stopped."
-        )
+        super().__init__(folder)  # Unpickling passes these arguments to `__init__` again, so they cannot be a message.
+
+    def __str__(self) -> str:
+        (folder,) = self.args
+        return f"Another process took over {folder} while this one could not renew its lease. This one has stopped."
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,11 @@ class Busy(UserError):
     """Another process holds the folder's lock."""
 
     def __init__(self, folder: Place) -> None:
-        super().__init__(
+        super().__init__(folder)
+
+    def __str__(self) -> str:
+        (folder,) = self.args
+        return (
             f"Another process is working in {folder}. Wait for it, end it with `raylm stop {folder}`, "
             "or choose another run.dir."
         )
