@@ -270,6 +270,26 @@ def test_a_dead_holders_lease_is_taken_whatever_its_clock_said(s3, short_leases,
         assert (folder / lock.LOCK).read_json()["pid"] == os.getpid()
 
 
+def test_a_lease_that_this_process_could_not_release_expires(s3, monkeypatch):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.1)
+    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 1.0)
+    folder = Place.of(s3("locks/left"))
+    (folder / lock.LOCK).write_json(lease_of(socket.gethostname(), -3600) | {"pid": os.getpid()})
+    assert not lock.is_locked(folder, wait=False)
+    with lock.locked(folder) as fence:
+        fence.check()
+
+
+def test_the_lock_file_of_a_folder_that_was_copied_from_a_disk_is_no_lease(s3):
+    with lock.locked(Place.of("run")):
+        pass
+    folder = Place.of(s3("locks/copied"))
+    (Place.of("run") / lock.LOCK).copy_to(folder / lock.LOCK)
+    assert not lock.is_locked(folder)
+    with lock.locked(folder) as fence:
+        fence.check()
+
+
 def test_a_live_holders_lease_is_left_alone_even_if_its_clock_is_an_hour_behind(s3, short_leases):
     folder = Place.of(s3("locks/live"))
     (folder / lock.LOCK).write_json(lease_of("another", -3600))

@@ -9,6 +9,7 @@ each renewal, and whoever writes to the folder on its behalf first checks its `F
 """
 
 import fcntl
+import json
 import os
 import socket
 import threading
@@ -111,19 +112,16 @@ def locked_in_turn(folder: Place) -> Iterator[Fence]:
 def is_locked(folder: Place, *, wait: bool = True) -> bool:
     """Return whether a live process holds the folder's lock. This writes nothing.
 
-    A lease from another machine may look expired only because the clocks differ. With `wait`, such a lease is watched
-    until that is known.
+    A lease may look expired only because the clocks differ, or because the store was out. With `wait`, such a lease is
+    watched until that is known.
     """
     if folder.is_local:
         return _is_file_locked(folder / LOCK)
     lease = _read_lease(folder / LOCK)
-    if lease is None:
+    if lease is None or _holder_died_here(lease):
         return False
-    if _is_from_this_machine(lease):
-        return _is_running(lease)
     # A wrong yes does no harm here, so a lease that looks fresh by this machine's clock is believed.
-    looks_fresh = abs(time.time() - float(lease["renewed"])) < LEASE_SECONDS
-    return looks_fresh or (wait and _is_renewed(folder / LOCK, lease))
+    return _looks_fresh(lease) or (wait and _is_renewed(folder / LOCK, lease))
 
 
 def _is_file_locked(file: Place) -> bool:
@@ -202,14 +200,13 @@ def _hold_lease(folder: Place) -> Iterator[Fence]:
 def _wait_until_free(file: Place) -> None:
     """Return once the lease is free, or raise `Busy` if its holder turns out to be alive."""
     lease = _read_lease(file)
-    if lease is None:
+    if lease is None or _holder_died_here(lease):
         return
-    if _is_from_this_machine(lease):
-        is_held = _is_running(lease)
-    else:
-        say(f"{lease['host']} has held {file.parent}. Waiting up to {LEASE_SECONDS:.0f} s to see if it still does.")
-        is_held = _is_renewed(file, lease)
-    if is_held:
+    # That its process lives is not enough, since a notebook outlives a lease that it could not release in an outage.
+    if _is_from_this_machine(lease) and _looks_fresh(lease):
+        raise Busy(file.parent)
+    say(f"{lease['host']} has held {file.parent}. Waiting up to {LEASE_SECONDS:.0f} s to see if it still does.")
+    if _is_renewed(file, lease):
         raise Busy(file.parent)
 
 
@@ -229,12 +226,25 @@ def _is_renewed(file: Place, lease: Lease) -> bool:
 
 def _read_lease(file: Place) -> Lease | None:
     try:
-        lease = file.read_json()
+        content = file.read()
     except FileNotFoundError:
         return None
+    if not content:  # A folder that was copied from a disk brings the empty file of its file lock.
+        return None
+    lease = None
+    with suppress(ValueError):
+        lease = json.loads(content)
     if not isinstance(lease, dict) or not {"token", "host", "pid", "renewed"} <= lease.keys():
         raise UserError(f"{file} is not raylm's lock. Move it away, or choose another folder.")
     return lease
+
+
+def _looks_fresh(lease: Lease) -> bool:
+    return abs(time.time() - float(lease["renewed"])) < LEASE_SECONDS
+
+
+def _holder_died_here(lease: Lease) -> bool:
+    return _is_from_this_machine(lease) and not _is_running(lease)
 
 
 def _is_from_this_machine(lease: Lease) -> bool:
