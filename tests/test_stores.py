@@ -186,6 +186,12 @@ def test_an_outage_of_ten_minutes_is_waited_out_but_a_wrong_address_is_not(monke
         assert clock.now == pytest.approx(900 if known else 10)
 
 
+def test_a_wrong_patience_is_rejected_before_any_outage(monkeypatch):
+    monkeypatch.setenv(outages.PATIENCE_VARIABLE, "15m")
+    with pytest.raises(UserError, match="15m is not valid"):
+        outages.patiently("store", lambda: "answer")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("store", ["s3", "gcs"])
 def test_a_run_outlives_an_outage_that_is_longer_than_the_clients_own_retries(workshop, request, store):

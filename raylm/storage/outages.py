@@ -35,6 +35,8 @@ class Outage(OSError):
 
 def patiently(store: str, request: Callable[[], T]) -> T:
     """Return the request's result. While it raises `Outage`, repeat it with exponential back-off."""
+    # This is read before there is an outage, so that a wrong value shows at the start and not hours into a run.
+    full_patience = number_from_environment(PATIENCE_VARIABLE, DEFAULT_PATIENCE_SECONDS)
     started_at = time.monotonic()
     delay = FIRST_DELAY_SECONDS
     has_warned = False
@@ -45,7 +47,7 @@ def patiently(store: str, request: Callable[[], T]) -> T:
             if outage.retry_after:
                 assume_reachable(store)
             waited = time.monotonic() - started_at
-            patience = _patience(store)
+            patience = _patience(store, full_patience)
             if waited >= patience:
                 raise
             if not has_warned and store in _stores_that_answered and waited + outage.retry_after > QUIET_SECONDS:
@@ -74,11 +76,10 @@ def without_waiting() -> Iterator[None]:
         _is_patient.reset(token)
 
 
-def _patience(store: str) -> float:
+def _patience(store: str, full_patience: float) -> float:
     if not _is_patient.get():
         return 0.0
-    patience = number_from_environment(PATIENCE_VARIABLE, DEFAULT_PATIENCE_SECONDS)
-    return patience if store in _stores_that_answered else min(patience, FIRST_CONTACT_SECONDS)
+    return full_patience if store in _stores_that_answered else min(full_patience, FIRST_CONTACT_SECONDS)
 
 
 def number_from_environment(variable: str, default: float) -> float:
