@@ -13,7 +13,7 @@ from raylm.artifacts.attempt import KILLED, NOT_RECORDED
 from raylm.artifacts.run import Run
 from raylm.data.dataset import READING
 from raylm.drivers.pretraining import train_to_end
-from raylm.errors import Diverged, Stopped
+from raylm.errors import Diverged, Stopped, UserError
 from raylm.storage import Place
 from raylm.storage.lock import is_locked, locked
 from tests.support import ROOT
@@ -86,6 +86,23 @@ def test_a_run_removes_its_own_drafts_and_no_file_of_the_user(workshop):
     assert raylm.load(run).provenance["step"] == 12
     assert {(run.place / name).read() for name in theirs} == {b"mine"}
     assert [copy.read_text() for copy in Path("run").glob("config.edited-*.yaml")] == ["mine"]
+
+
+def test_a_name_that_is_not_utf8_may_lie_in_a_run_folder_and_beside_it(workshop):
+    job = workshop.job(changes={"run.dir": "runs/run"})
+    job.run.open(job)
+    for folder in ("runs", "runs/run"):
+        Path(folder, os.fsdecode(b"caf\xe9.txt")).write_text("mine")
+    job.run.open(job)
+    assert Run(Place.of("runs/new")).nearest_sibling(job.identity) == (job.run, [])
+
+
+def test_a_parent_that_may_not_be_listed_holds_no_siblings(monkeypatch):
+    def refuse(self):
+        raise UserError(f"Cannot list {self}.")
+
+    monkeypatch.setattr(Place, "children", refuse)
+    assert Run(Place.of("runs/new")).nearest_sibling({}) is None
 
 
 def test_removing_a_link_leaves_its_target():

@@ -213,8 +213,14 @@ class Run:
         """The run in the same parent folder that differs least from this identity, with the differences."""
         if self.place.scheme in ("gs", "gcs"):
             return None  # Listing the parent would list every object below it, which may be the whole bucket.
+        if not self.place.parent.path:
+            return None  # The run has a whole bucket, and other buckets are no siblings.
+        try:
+            places = self.place.parent.children()
+        except RaylmError:  # The user's rights may end at the run folder.
+            return None
         candidates = []
-        for place in self.place.parent.children()[-MAX_SIBLINGS_COMPARED:]:
+        for place in places[-MAX_SIBLINGS_COMPARED:]:
             sibling = Run(place)
             if sibling == self:
                 continue

@@ -179,8 +179,14 @@ class Place:
         return sorted(entries, key=lambda info: info.path)
 
     def children(self) -> list[Place]:
-        """Return the files and folders that are directly in this folder."""
-        return [self.at(info.path) for info in self.listing()]
+        """Return the files and folders that are directly in this folder, sorted. An absent folder has none."""
+        if not self.is_local:
+            return [self.at(info.path) for info in self.listing()]
+        names = []
+        with self._trying_to("list"), suppress(FileNotFoundError):
+            if self.exists():
+                names = os.listdir(self.path)  # pyarrow would fail on a name that is not valid UTF-8.
+        return [self / name for name in sorted(names)]
 
     def open(self) -> BinaryIO:
         """Open the file for reading and seeking. A compressed file is not decompressed."""
