@@ -11,6 +11,7 @@ import pytest
 import raylm
 from raylm.artifacts.attempt import KILLED, NOT_RECORDED
 from raylm.artifacts.run import Run
+from raylm.artifacts.sweep_folder import SweepFolder
 from raylm.data.dataset import READING
 from raylm.drivers.pretraining import train_to_end
 from raylm.errors import Diverged, Stopped, UserError
@@ -103,6 +104,17 @@ def test_a_parent_that_may_not_be_listed_holds_no_siblings(monkeypatch):
 
     monkeypatch.setattr(Place, "children", refuse)
     assert Run(Place.of("runs/new")).nearest_sibling({}) is None
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [({"method": "bayes"}, "did not write"), ([], "did not write"), ({"format": "raylm sweep"}, "is damaged")],
+)
+def test_a_sweep_does_not_begin_on_a_record_that_it_cannot_read(record, message):
+    Place.of("out/sweep.json").write_json(record)
+    with pytest.raises(UserError, match=message):
+        SweepFolder.open(Place.of("out"), {}, metric="val/loss", sign=1)
+    assert Place.of("out/sweep.json").read_json() == record
 
 
 def test_removing_a_link_leaves_its_target():

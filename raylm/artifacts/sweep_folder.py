@@ -26,6 +26,7 @@ from raylm.storage import Place
 if TYPE_CHECKING:
     import pandas as pd
 
+FORMAT = "raylm sweep"
 VERSION = 1
 RECORD = "sweep.json"
 TRIALS_TABLE = "trials.csv"
@@ -90,22 +91,26 @@ class SweepFolder:
         if not (place / RECORD).exists():
             return None
         record = (place / RECORD).read_json()
-        check_version("sweep folder", place, record["version"], VERSION)
-        trials = [Trial(**fields) for fields in record["trials"]]
-        return cls(
-            place,
-            identity=record["identity"],
-            metric=record["metric"],
-            sign=record["sign"],
-            trials=trials,
-            reading=record.get(READING_KEY),
-            file_hashes=record.get("file_hashes", {}),
-        )
+        if not isinstance(record, dict) or record.get("format") != FORMAT:
+            raise UserError(f"raylm did not write {place / RECORD}. Move it away, or choose another run.dir.")
+        try:
+            check_version("sweep folder", place, record["version"], VERSION)
+            return cls(
+                place,
+                identity=record["identity"],
+                metric=record["metric"],
+                sign=record["sign"],
+                trials=[Trial(**fields) for fields in record["trials"]],
+                reading=record.get(READING_KEY),
+                file_hashes=record.get("file_hashes", {}),
+            )
+        except (KeyError, TypeError):
+            raise UserError(f"{place / RECORD} is damaged. Restore it, or choose another run.dir.") from None
 
     @classmethod
     def check(cls, place: Place) -> None:
         """Raise a `UserError` unless the folder holds a sweep, or a new one may begin there."""
-        if not (place / RECORD).exists():
+        if cls.at(place) is None:
             check_unused(place, "sweep")
 
     @classmethod
@@ -223,7 +228,7 @@ class SweepFolder:
 
     def _write_record(self) -> None:
         record = {
-            "format": "raylm sweep",
+            "format": FORMAT,
             "version": VERSION,
             "identity": self.identity,
             "metric": self.metric,
