@@ -50,6 +50,13 @@ def test_what_can_never_be_met_is_rejected(possible, settings, expected):
         fit([HEAD], possible, **settings)
 
 
+def test_far_more_workers_than_cores_are_limited_or_rejected():
+    laptop = [NodeType({"CPU": 2}, max_count=1)]
+    assert fit(laptop, is_private=True, workers=(1, 256)) == (1, 256, {"CPU": 0.01}, 200)
+    with pytest.raises(UserError, match="this cluster holds 200"):
+        fit(laptop, is_private=True, workers=256)
+
+
 def test_threads_are_shared_out_on_each_node():
     node = NodeType({"CPU": 16}, max_count=1)
     assert fit([node] * 8, workers=8) == (8, 8, {"CPU": 16}, 8)

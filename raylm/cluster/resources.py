@@ -97,7 +97,8 @@ class WorkerResources:
         cores = sum(node.resources.get("CPU", 0) for node in present) or 1
         if is_private and threads * max_workers > cores:
             # On the user's own machine, workers may share a core. Rounding down to hundredths lets them all fit.
-            per_worker["CPU"] = math.floor(100 * min(1, cores / max_workers)) / 100
+            hundredths = math.floor(100 * min(1, cores / max_workers))
+            per_worker["CPU"] = max(1, hundredths) / 100
         if on_gpus:
             if settings.gpus_per_worker < 1 and max_workers > 1:
                 raise UserError("Workers of one run cannot share a GPU. Use cluster.gpus_per_worker=1 or one worker.")
