@@ -13,8 +13,9 @@ import pytest
 from raylm.cluster import logs, preflight, reaper, session, supervisor
 from raylm.cluster.internals import NodeType
 from raylm.cluster.resources import WorkerResources
-from raylm.errors import RaylmError, UserError
+from raylm.errors import RaylmError, StorageError, UserError
 from raylm.settings.config import ClusterSettings
+from raylm.storage import Place, outages
 
 HEAD = NodeType({"CPU": 8}, max_count=1)
 GPU_NODE = NodeType({"CPU": 16, "GPU": 4}, max_count=1)
@@ -155,6 +156,23 @@ def test_rays_log_records_go_to_the_file_alone_and_only_inside_the_block(capfd):
     assert [line.partition("WARNING ")[2] for line in lines] == [f"{name}: chatter" for name in names]
     assert "chatter" not in capfd.readouterr().err
     assert logging.getLogger("ray.data").handlers == handlers_before
+
+
+def test_saving_rays_log_does_not_wait_for_a_store_that_is_out(monkeypatch):
+    def request():
+        raise outages.Outage("503")
+
+    def write(self, content):
+        with pytest.raises(outages.Outage):
+            outages.patiently("a store that is out", request)
+        raise StorageError("Cannot write it.")
+
+    monkeypatch.setattr(Place, "write", write)
+    monkeypatch.setattr(outages, "time", SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: pytest.fail("It waits.")))
+    cluster = session.Cluster(ClusterSettings(workers=0))
+    cluster.connect(log_to=Place.of("."))
+    with cluster._collecting_logs():
+        pass
 
 
 @pytest.mark.parametrize(

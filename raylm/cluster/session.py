@@ -24,7 +24,7 @@ from raylm.cluster import environment
 from raylm.data.mapper import DeviceChoice
 from raylm.errors import RaylmError, UserError
 from raylm.settings.config import ClusterSettings, seconds_in
-from raylm.storage import Place
+from raylm.storage import Place, outages
 from raylm.terminal import say
 from raylm.training.events import Hooks, Listener
 
@@ -209,7 +209,8 @@ class Cluster:
                 with logs.logging_to(file):
                     yield
             finally:
-                with suppress(RaylmError):  # Failing to save the log must not hide how the run ended.
+                # Saving the log must neither delay the command's end nor hide how the run ended.
+                with outages.without_waiting(), suppress(RaylmError):
                     if self._log_folder and self._log_folder.exists():  # The user may have moved it away.
                         (self._log_folder / RAY_LOG).write(file.read_bytes())
 

@@ -6,6 +6,7 @@ their results mean and when to stop is decided by the caller's `Search`. The cla
 
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +20,8 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from raylm.cluster import environment
 from raylm.cluster.session import Cluster
-from raylm.storage import Place
+from raylm.errors import RaylmError
+from raylm.storage import Place, outages
 from raylm.storage.place import as_storage_error
 
 _TUNE_ENVIRONMENT = {
@@ -74,7 +76,7 @@ class Search(Protocol):
 
 
 def tune(search: Search, cluster: Cluster, *, concurrency: int, scratch: Place) -> None:
-    """Run the search's points, `concurrency` at a time. Tune's own files go into `scratch`, which is then deleted."""
+    """Run the search's points, `concurrency` at a time. `scratch` is a `Place.new_draft` for Tune's own files."""
     trainable = ray.tune.with_resources(_PointActor, ray.tune.PlacementGroupFactory([_actor_resources(cluster)]))
     link = _SearchLink(search)
     with environment.overriding(_TUNE_ENVIRONMENT):
@@ -104,7 +106,8 @@ def tune(search: Search, cluster: Cluster, *, concurrency: int, scratch: Place) 
                 raise
             raise storage_error from error
         finally:
-            scratch.remove()
+            with outages.without_waiting(), suppress(RaylmError):  # A later start removes what is left of a draft.
+                scratch.remove()
 
 
 def _actor_resources(cluster: Cluster) -> dict[str, float]:
