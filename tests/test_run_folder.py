@@ -11,6 +11,7 @@ import pytest
 import raylm
 from raylm.artifacts.attempt import KILLED, NOT_RECORDED
 from raylm.artifacts.run import Run
+from raylm.artifacts.seen_prompts import SeenPrompts
 from raylm.artifacts.sweep_folder import SweepFolder
 from raylm.data.dataset import READING
 from raylm.drivers.pretraining import train_to_end
@@ -136,3 +137,12 @@ def test_a_notebook_shows_a_run_as_a_table_with_text_as_text(workshop):
     assert "&lt;b&gt;run" in page
     assert "<b>" not in page
     assert "no run" in Run(Place.of("absent"))._repr_html_()
+
+
+def test_tuning_on_one_speaker_does_not_forget_that_there_were_too_many_to_list():
+    def phase(values, earlier=None):
+        seen = SeenPrompts([["speaker", "accent", "text"]], "ab", values)
+        return {"seen_prompts": seen.to_dict(), "earlier_phase": earlier}
+
+    provenance = phase({"speaker": ["ann"], "accent": ["irish"]}, earlier=phase({"accent": ["welsh"]}))
+    assert SeenPrompts.of_model(provenance).values == {"accent": ["irish", "welsh"]}

@@ -53,10 +53,11 @@ class SeenPrompts:
         if any(each.characters is None for each in seen):
             return cls(layouts, characters=None, values={})
         characters = "".join(each.characters or "" for each in seen)
-        values = {
-            name: sorted({value for each in seen for value in each.values.get(name, [])})
-            for name in {name for each in seen for name in each.values}
-        }
+        values = {}
+        for name in {name for each in seen for name in each.values}:
+            with_field = [each for each in seen if any(name in names for names in each.layouts)]
+            if all(name in each.values for each in with_field):  # Otherwise one run had too many to list.
+                values[name] = sorted({value for each in with_field for value in each.values[name]})
         return cls(layouts, characters, values)
 
     def to_dict(self) -> dict[str, Any]:
