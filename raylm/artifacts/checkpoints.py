@@ -136,7 +136,10 @@ class Checkpoints:
 
     @contextmanager
     def writing(self, progress: Progress, identity: dict[str, Any], before_decay: bool) -> Iterator[Path]:
-        """Yield a temporary folder to fill, then publish it as a checkpoint of format 1. It is a released name."""
+        """Yield a temporary folder to fill, then publish it as a checkpoint of format 1.
+
+        raylm itself does not call this. It is kept for programs that were written against release 0.1.0.
+        """
         checkpoint = self.of(progress.step)
         with checkpoint.place.publishing(MANIFEST) as folder:
             yield folder

@@ -10,6 +10,7 @@ best/, final/  model folders
 average/       a model folder with the moving average of the weights, if `optim.average` is set
 report.json    the outcome, once the run has completed or diverged
 leak.json      what the model sees that it must not, if it leaks
+ray.log        Ray's log records of the latest start, if it used Ray
 
 A run's identity maps each setting that determines the result to its value, and also holds a hash of the data.
 """

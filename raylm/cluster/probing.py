@@ -100,7 +100,7 @@ def on_process_group(
 def _run_rank(
     function: Callable[["ProcessGroup"], Any], mailbox: Any, timeout: float, rendezvous_file: str | None
 ) -> None:
-    process_group = worker.own_place()
+    process_group = worker.own_process_group()
     worker.connect_ranks(process_group, rendezvous_file, timeout)
     result = function(process_group)
     if process_group.is_rank_zero:

@@ -185,7 +185,8 @@ class Cluster:
 
         say(f"Joining the Ray cluster at {self.address}.")
         if "://" in str(self.address):
-            raise UserError(f"cluster.address={self.address} is for clients. Use `ray job submit`, or host:port.")
+            source = "cluster.address" if self.settings.address else "RAY_ADDRESS"
+            raise UserError(f"{source}={self.address} is for clients. Use `ray job submit`, or host:port.")
         try:
             ray.init(self.address, **options)
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:

@@ -38,7 +38,7 @@ def run_worker(job: Job, mailbox: Any, rendezvous_file: str | None) -> None:
     """Train as one rank."""
     from raylm.training import loop
 
-    process_group = own_place()
+    process_group = own_process_group()
     runtime_context = ray.get_runtime_context()
     mailbox.post.remote(WorkerArrived(runtime_context.get_node_id(), runtime_context.get_placement_group_id() or ""))
     # The loop asks after every step whether to stop. Looking at this future costs no call to the mailbox.
@@ -80,7 +80,7 @@ class _EventSender:
         self.mailbox.post.remote(event)
 
 
-def own_place() -> ProcessGroup:
+def own_process_group() -> ProcessGroup:
     """Return the device and the rank that Ray Train has given this worker."""
     from ray.train.torch import get_device
 
