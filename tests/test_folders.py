@@ -86,6 +86,17 @@ def test_names_that_mean_no_split(paths):
     assert by_split(prepared(write_folder(*paths))) == {"train": sorted(paths)}
 
 
+@pytest.mark.parametrize("names", [["README.md", "a.txt"], ["_a.txt", "b.txt"]])
+def test_what_raylm_and_editors_write_into_a_corpus_does_not_change_it(names):
+    for name in names:
+        write(name, name)
+    first = prepared(".")  # This leaves JSON and Arrow files in cache/.
+    for path in (".vscode/settings.json", "runs/a/comparison.json", "runs/a/attempt.json", "runs/a/results.csv"):
+        write(path, "{}")
+    again = prepared(".")
+    assert documents(again) == names and again.path == first.path
+
+
 def test_source_code_has_no_splits():
     for name in ("train.py", "test.py", "model.py"):
         write(f"src/{name}", name)

@@ -45,22 +45,25 @@ class FolderRules:
     def __init__(self, files: list[File], root: Place, search: Search) -> None:
         self.root = root
         self.search = search
-        job_folders = _folders_holding(files, "run.json", "sweep.json")
-        own_folders = [folder for folder in job_folders if _is_run_or_sweep(root.at(folder))]
+        job_folders = _folders_holding(files, "run.json", "sweep.json", "comparison.json")
+        own_folders = [folder for folder in job_folders if _is_own_output(root.at(folder))]
         self.output_folders = (f"{search.cache.path}/", *own_folders)
         self.hf_folders = _folders_holding(files, "dataset_info.json")
-        self.has_records = search.format not in (None, "text") or any(file.format != "text" for file in files)
+        if not search.as_first_release:
+            # raylm's own output says nothing about the corpus. If it did, the same command would not resume its run.
+            files = [file for file in files if not file.place.path.startswith(self.output_folders)]
+        visible = files if search.as_first_release else [file for file in files if not self._is_hidden(file)]
+        self.has_records = search.format not in (None, "text") or any(file.format != "text" for file in visible)
         if search.as_first_release:
             return
 
-        visible = [file for file in files if not self._is_hidden(file)]
         self.has_other_data = any(
             file.ending in FORMAT_BY_ENDING and file.format not in TOKEN_FORMATS and not is_readme(file)
             for file in visible
         )
         self.is_table_folder = any(
             file.format in ("parquet", "arrow") or file.place.name == "_SUCCESS" or file.place.name.startswith("part-")
-            for file in files
+            for file in visible
         )
         self.saved_shards = _saved_shards(files, self.hf_folders)
         self.loose_files = {(file.place.name, file.size) for file in visible if not file.unpacked}
@@ -148,9 +151,9 @@ def _folders_holding(files: list[File], *names: str) -> tuple[str, ...]:
     return tuple(f"{file.place.parent.path}/" for file in files if file.place.name in names)
 
 
-def _is_run_or_sweep(folder: Place) -> bool:
+def _is_own_output(folder: Place) -> bool:
     """A corpus may have a run.json of its own, so a second file must confirm that raylm wrote this folder."""
-    return (folder / "config.yaml").exists() or (folder / "trials.csv").exists()
+    return any((folder / name).exists() for name in ("attempt.json", "config.yaml", "trials.csv"))
 
 
 def read_json(file: File) -> Any:
