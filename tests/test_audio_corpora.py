@@ -101,6 +101,14 @@ def as_zip_beside_its_table():
     shutil.make_archive("c/clips", "zip", "clips")
 
 
+def as_zip_from_macos():
+    """Its names are UTF-8, but lack the flag that says so."""
+    write_clips("clips", name="XX{}.wav")
+    write("clips/metadata.csv", "file_name,text\n" + "".join(f"é{n}.wav,{word}\n" for n, word in enumerate(WORDS)))
+    content = Path(shutil.make_archive("packed", "zip", ".", "clips")).read_bytes()
+    write("c/clips.zip", content.replace(b"clips/XX", "clips/é".encode()))
+
+
 def as_parquet():
     cells = [{"bytes": audio_file(voice(number)), "path": f"{number}.wav"} for number in range(4)]
     table("c/data/train-00000-of-00001.parquet", audio=cells, text=WORDS)
@@ -134,6 +142,7 @@ def as_spelled_token_ids():
         as_named_table,
         as_tar,
         as_zip_beside_its_table,
+        as_zip_from_macos,
         as_parquet,
         as_parquet_of_samples,
         as_parquet_of_paths,

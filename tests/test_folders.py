@@ -13,7 +13,7 @@ import yaml
 from raylm.errors import UserError
 from raylm.storage import Place
 from tests.support import documents, prepared, write_jsonl
-from tests.test_reading import as_csv, as_jsonl, as_table, as_zip, write
+from tests.test_reading import as_csv, as_jsonl, as_table, as_tar, as_zip, write
 
 SPLITS = ("train", "validation", "test")
 CONTENT = {".jsonl": as_jsonl, ".csv": as_csv, ".txt": lambda texts: texts[0]}
@@ -63,6 +63,18 @@ def test_splits_are_those_of_datasets(layout, capsys):
 
     members = {f"top/{path}": Path(folder, path).read_bytes() for path in LAYOUTS[layout]}
     assert by_split(prepared(write("a.zip", as_zip(members)))) == expected
+
+
+def test_a_zip_from_powershell_keeps_its_splits():
+    members = {"set\\train\\": "", "set\\train\\a.jsonl": as_jsonl(["a"]), "set\\test\\b.jsonl": as_jsonl(["b"])}
+    dataset = prepared(write("a.zip", as_zip(members)))
+    assert by_split(dataset) == {"train": ["a"], "test": ["b"]} and not dataset.manifest["passed_over"]
+
+
+def test_a_tar_from_macos_keeps_its_card():
+    card = "---\nconfigs:\n- {config_name: default, data_files: all/*}\n---\n"
+    members = {"._set": "", "set/README.md": card, "set/all/a.jsonl": as_jsonl(["a"]), "set/sample.jsonl": '"a"'}
+    assert by_split(prepared(write("a.tar", as_tar(members)))) == {"train": ["a"]}
 
 
 def test_splits_in_an_object_store(s3):

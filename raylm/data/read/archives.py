@@ -9,7 +9,7 @@ import stat
 import tarfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, BinaryIO, NamedTuple
 
 from raylm.data.read.decoding import BLOCK_BYTES, is_read_error, open_decompressed
@@ -19,6 +19,7 @@ from raylm.errors import RaylmError, StorageError, UserError
 from raylm.storage import Place
 
 ENDINGS = (".zip", ".tar")
+ZIP_UTF8_FLAG = 1 << 11  # zipfile reads a name without this flag as code page 437.
 
 _Member = tuple[str, Iterator[bytes] | None]  # A name and the blocks of its content. A link has no content.
 
@@ -86,11 +87,21 @@ def _explaining_damage(archive: File) -> Iterator[None]:
 def _zip_members(stream: BinaryIO) -> Iterator[tuple[str, IO[bytes] | None]]:
     with zipfile.ZipFile(stream) as archive:
         for info in archive.infolist():
+            name = _zip_name(info)
             if stat.S_ISLNK(info.external_attr >> 16):  # The upper half holds the Unix mode.
-                yield info.filename, None
-            elif not info.is_dir():
+                yield name, None
+            elif not name.endswith("/"):
                 with archive.open(info) as content:
-                    yield info.filename, content
+                    yield name, content
+
+
+def _zip_name(info: zipfile.ZipInfo) -> str:
+    """Windows PowerShell writes backslashes between folders, and macOS writes UTF-8 without the flag for it."""
+    name = info.filename
+    if not info.flag_bits & ZIP_UTF8_FLAG:
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return name.replace("\\", "/")
 
 
 def _tar_members(stream: BinaryIO) -> Iterator[tuple[str, IO[bytes] | None]]:

@@ -76,8 +76,12 @@ def _expand(path: str, search: Search) -> FoundFiles:
 
 
 def _top_folder(members: Members) -> Place | None:
-    """The deepest folder that holds all of an archive. Most archives are made of one folder."""
-    folders = [file.place.parent for file in members.files if "/__MACOSX/" not in file.place.path]
+    """The deepest folder that holds all of an archive. Most archives are made of one folder.
+
+    What macOS adds beside that folder, such as `._NAME` and `.DS_Store`, does not count.
+    """
+    places = [file.place for file in members.files]
+    folders = [place.parent for place in places if not place.name.startswith(".") and "/__MACOSX/" not in place.path]
     return folders[0].at(os.path.commonpath([folder.path for folder in folders])) if folders else None
 
 
