@@ -7,8 +7,11 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from backports import zstd
+from pyarrow import feather
 
 from raylm.errors import UserError
 from raylm.settings import recipe
@@ -57,6 +60,30 @@ def test_prose_and_code_over_several_lines_raise_no_doubt(delimiter):
 )
 def test_a_data_row_is_never_taken_for_the_header(content, field):
     assert "data.header=false" in error_message("a.csv", content, field=field)
+
+
+@pytest.mark.parametrize("title", ["Review", "Review,,", "REVIEW\n"])
+def test_a_title_that_spells_the_field_is_not_taken_for_the_header(title):
+    content = f"{title}\nid,review,stars\n1,Good,5\n"
+    assert "line 1: this line may be a title" in error_message("a.csv", content, field="review")
+    assert len(read("a.csv", content, field="review", header=True)) == 2
+
+
+@pytest.mark.parametrize("header", ["id,text", '"id","text"'])
+def test_tables_that_were_joined_with_their_byte_order_marks(header):
+    dataset = prepared(write("a.csv", f"\ufeff{header}\r\n1,a\r\n\ufeff{header}\r\n2,b\r\n"))
+    assert documents(dataset) == ["a", "b"]
+    assert dataset.manifest["counts"]["repeated headers passed over"] == 1
+
+
+def test_two_columns_of_one_name_are_refused():
+    assert "2 columns are named 'text'" in error_message("a.csv", "text,id,text\na,1,b\n")
+    assert "2 columns are named 'q'" in error_message("b.csv", "q,q,text\na,b,c\n", prompt_field="q")
+    assert read("c.csv", "id,id,text\n1,2,a\n") == ["a"]
+    for name, write_table in (("a.parquet", pq.write_table), ("a.arrow", feather.write_feather)):
+        write_table(pa.table([["a"], ["b"]], names=["text", "text"]), name)
+        with pytest.raises(UserError, match="2 columns are named 'text'"):
+            prepared(name)
 
 
 def test_headers_that_only_look_like_data():

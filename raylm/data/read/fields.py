@@ -93,6 +93,10 @@ def too_deep(text: str) -> BadRecord:
     return BadRecord("nested too deeply", "the JSON is nested deeper than the limit of some 900 levels", text)
 
 
+def repeated_name_message(name: str, names: list[str]) -> str:
+    return f"{names.count(name)} columns are named {name!r}. Rename all but the one that is meant"
+
+
 def missing_field_message(field: str, names: Iterable[str], setting: str = "data.field") -> str:
     shown = [repr(name[:MAX_NAME_CHARACTERS]) for name in itertools.islice(names, MAX_NAMES_SHOWN)]
     found = ", ".join(shown) or "none"

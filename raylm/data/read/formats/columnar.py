@@ -8,7 +8,7 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from raylm.data.read.decoding import is_read_error, open_decompressed
-from raylm.data.read.fields import field_values, find_name, missing_field_message
+from raylm.data.read.fields import field_values, find_name, missing_field_message, repeated_name_message
 from raylm.data.read.inputs import File, Reading
 from raylm.data.read.records import Record
 from raylm.errors import UserError
@@ -43,6 +43,8 @@ def _find_column(file: File, schema: pa.Schema, field: str, setting: str) -> str
     column = find_name(schema.names, field) or find_name(schema.names, outer_field)
     if column is None:
         raise UserError(f"{file.place}: {missing_field_message(field, schema.names, setting)}.")
+    if schema.names.count(column) > 1:
+        raise UserError(f"{file.place}: {repeated_name_message(column, schema.names)}.")
     return column
 
 

@@ -55,7 +55,7 @@ def _read(span: Span, reading: Reading, counts: Counter[str], usual_delimiter: s
             _check_quotes(row, row_lines, line, layout, counts)
         if is_blank(row):
             continue
-        if layout.header_line and len(row) > 1 and row == layout.names:
+        if layout.header_line and _is_repeated_header(row, row_lines, layout, reading):
             counts["repeated headers passed over"] += 1
             continue
         cell = _cell(row, row_lines, layout)
@@ -93,6 +93,13 @@ def _rows(
             detail = f"the row is badly quoted ({error}); a quote inside a cell is doubled. {NO_QUOTING_ADVICE}"
             row = BadRecord("badly quoted (see data.quoting)", detail, "".join(row_lines))
         yield line, row, row_lines
+
+
+def _is_repeated_header(row: Row, row_lines: list[str], layout: TableLayout, reading: Reading) -> bool:
+    """Files that were joined with `cat` keep their headers, and the byte-order mark before each."""
+    if row_lines[0].startswith("\ufeff") and not reading.as_first_release:
+        return table_layout.parse_rows([row_lines[0][1:]], layout.delimiter, reading)[0] == layout.names
+    return len(row) > 1 and row == layout.names  # In a single column, the same word may well be a document.
 
 
 def _cell(row: Row, row_lines: list[str], layout: TableLayout) -> str | BadRecord:

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from raylm.data.read.fields import find_name, missing_field_message
+from raylm.data.read.fields import find_name, missing_field_message, repeated_name_message
 from raylm.data.read.inputs import DEFAULT_FIELD, Reading
 from raylm.data.read.records import UnreadableFile
 
@@ -43,8 +43,14 @@ def prompt_columns(layout: TableLayout, reading: Reading) -> list[int]:
         if name is None:
             problem = missing_field_message(field, layout.names, "data.prompt_field")
             raise UnreadableFile(max(1, layout.header_line), f"{problem}.")
+        _refuse_repeated_name(name, layout)
         columns.append(layout.names.index(name))
     return columns
+
+
+def _refuse_repeated_name(name: str, layout: TableLayout) -> None:
+    if layout.names.count(name) > 1:
+        raise UnreadableFile(layout.header_line, f"{repeated_name_message(name, layout.names)}.")
 
 
 def parse_rows(lines: list[str], delimiter: str, reading: Reading) -> list[Row]:
@@ -73,6 +79,9 @@ def _with_header(lines: list[str], reading: Reading, delimiters: list[str]) -> T
             layout = TableLayout(header_line=number, delimiter=delimiter, names=names, column=names.index(name))
             if reading.header is None and not reading.as_first_release:
                 _refuse_data_row(layout, lines, reading)
+                _refuse_title(layout, lines, reading, delimiters)
+            if not reading.as_first_release:
+                _refuse_repeated_name(name, layout)
             return layout
 
         _, widest = candidates[0]
@@ -93,8 +102,7 @@ def _refuse_data_row(layout: TableLayout, lines: list[str], reading: Reading) ->
     blank_lines = [number for number, row in enumerate(above, start=1) if is_blank(row)]
     table_start = blank_lines[-1] if blank_lines and not is_double_spaced else 0
     for row in above[table_start:]:
-        filled_cells = sum(bool(cell.strip()) for cell in row)
-        if len(row) >= len(layout.names) and filled_cells >= min(2, len(layout.names)):
+        if len(row) >= len(layout.names) and _filled_cells(row) >= min(2, len(layout.names)):
             problem = missing_field_message(reading.field, row)
             raise UnreadableFile(above.index(row) + 1, f"{problem}. {NO_HEADER_ADVICE}. {if_meant}")
 
@@ -106,6 +114,25 @@ def _refuse_data_row(layout: TableLayout, lines: list[str], reading: Reading) ->
             f"this line holds {reading.field!r}, but it looks like data and not like a header. "
             f"{NO_HEADER_ADVICE}. {if_meant}",
         )
+
+
+def _refuse_title(layout: TableLayout, lines: list[str], reading: Reading, delimiters: list[str]) -> None:
+    """Raise if the line holds only the field's name, and the next one looks like a header with further columns."""
+    if _filled_cells(layout.names) > 1:
+        return
+    for delimiter in delimiters:
+        below = parse_rows(lines[layout.header_line :], delimiter, reading)
+        next_row = next((row for row in below if not is_blank(row)), [])
+        if _filled_cells(next_row) > 1 and find_name(next_row, reading.field):
+            raise UnreadableFile(
+                layout.header_line,
+                f"this line may be a title, since the one below it names {reading.field!r} too. If it is a title, "
+                "remove it. If it is the header, set data.header=true.",
+            )
+
+
+def _filled_cells(row: Row) -> int:
+    return sum(bool(cell.strip()) for cell in row)
 
 
 def _without_header(lines: list[str], reading: Reading, delimiters: list[str]) -> TableLayout:
