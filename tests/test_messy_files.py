@@ -158,6 +158,12 @@ def test_json_lines_under_another_name_are_not_stored_as_text(name, field):
     assert len(read(name, content, format="text")) == 1
 
 
+def test_portuguese_text_is_told_from_a_file_of_torch():
+    assert read("europarl.pt", "Olá") == ["Olá"]
+    for content in (as_zip({"data.pkl": ""}), b"\x80\x02\x8a\nl"):
+        assert "cannot read .pt files" in error_message("ids.pt", content)
+
+
 def test_indented_json_under_the_ending_of_json_lines():
     content = json.dumps(TEXTS, indent=1)
     assert "data.format=json" in error_message("a.jsonl", content)

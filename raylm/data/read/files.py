@@ -8,7 +8,7 @@ from pathlib import Path
 from raylm.codecs import audio
 from raylm.data.read import listing
 from raylm.data.read.archives import Members
-from raylm.data.read.folder_rules import AUDIO_REASON, BINARY_ENDINGS, FolderRules, Search, is_readme
+from raylm.data.read.folder_rules import AUDIO_REASON, FolderRules, Search, is_binary, is_readme
 from raylm.data.read.formats import FORMAT_BY_ENDING, TOKEN_FORMATS
 from raylm.data.read.inputs import AUDIO_ADVICE, File
 from raylm.errors import UserError
@@ -88,7 +88,7 @@ def _top_folder(members: Members) -> Place | None:
 def _refuse_binary(file: File, search: Search) -> None:
     if file.is_audio and not search.takes_audio and not search.as_first_release:
         raise UserError(f"{search.key}: {file.place} is audio, and this run is on text ({AUDIO_ADVICE}).")
-    if file.ending in BINARY_ENDINGS and not search.as_first_release:
+    if not search.as_first_release and is_binary(file):
         raise UserError(
             f"{search.key}: raylm cannot read {file.ending} files such as {file.place}. Unpack it, or save it as text."
         )

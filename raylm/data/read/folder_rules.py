@@ -16,7 +16,8 @@ from raylm.errors import UserError
 from raylm.storage import Place
 
 # A file that the user names is read as text if its ending is unknown. These endings are known not to be text.
-BINARY_ENDINGS = {".7z", ".rar", ".lz4", ".pdf", ".doc", ".docx", ".epub", ".xls", ".xlsx", ".npz", ".pkl", ".pt"}
+BINARY_ENDINGS = {".7z", ".rar", ".lz4", ".pdf", ".doc", ".docx", ".epub", ".xls", ".xlsx", ".npz", ".pkl"}
+TORCH_FILE_STARTS = (b"PK\x03\x04", b"\x80")  # `torch.save` writes a zip archive, or in its old format a pickle.
 
 # What Hugging Face `datasets` saves beside the data. The prefixes count only in a folder with a dataset_info.json.
 HF_METADATA_NAMES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
@@ -121,10 +122,16 @@ class FolderRules:
         if file.is_audio:
             return None if self.search.takes_audio else AUDIO_REASON
         if self.search.format:
-            return "not text" if file.ending in BINARY_ENDINGS else None
+            return "not text" if is_binary(file) else None
         if file.format in TOKEN_FORMATS and self.has_other_data and not self.search.takes_only_ids:
             return "not text"
         return None if file.ending in FORMAT_BY_ENDING else "unknown ending"
+
+
+def is_binary(file: File) -> bool:
+    if file.ending == ".pt":  # Parallel corpora give this ending to their Portuguese text.
+        return b"".join(byte_blocks(file, 0, end=4)).startswith(TORCH_FILE_STARTS)
+    return file.ending in BINARY_ENDINGS
 
 
 def is_readme(file: File) -> bool:
