@@ -23,6 +23,7 @@ from raylm.models.blueprint import Blueprint
 from raylm.models.generation import generate_many
 from raylm.models.rwkv7_step import fastest_features
 from raylm.models.speaking import utterances
+from raylm.results.voice import Voice
 from raylm.settings import recipe
 from raylm.settings.families import parse_model_settings
 from raylm.settings.sampling import Sampling
@@ -250,6 +251,15 @@ def test_a_first_stage_cannot_read_until_its_second_stage(clips):
     assert raylm.load(raylm.pretrain("gpt-tiny", second_stage)).speak("low", max_tokens=8).seconds > 0
     with pytest.raises(UserError, match="codec"):
         raylm.pretrain("gpt-tiny", second_stage | {"data.codec": "codec2:1300", "run.dir": "other"})
+
+
+@pytest.mark.parametrize(("family", "is_warned"), [("rwkv7", True), ("gpt", False)])
+def test_a_first_stage_that_never_learned_to_begin_says_so(family, is_warned, clips, capsys):
+    voice = Voice(untrained(family), provenance={})
+    voice.speak([""], {}, clips / "ann-low.wav", {"max_tokens": 4})
+    assert "how one begins" not in " ".join(capsys.readouterr().err.split())
+    voice.speak([""], {}, None, {"max_tokens": 4})
+    assert ("how one begins" in " ".join(capsys.readouterr().err.split())) == is_warned
 
 
 def test_a_first_stage_of_the_first_release_keeps_its_weights_and_gains_ids_for_text(clips, capsys):

@@ -63,6 +63,12 @@ class Voice:
             recorded_ids = self._codec.encode(read_recording(recording, self._codec.sample_rate)).tolist()
         prompts = [self._prompt_ids(text, fields, has_recording=bool(recorded_ids)) + recorded_ids for text in texts]
         self._warn_of_unseen(texts, fields)
+        # An empty prompt stands for the end id. In this layout, that id is only ever a target and never an input.
+        if not all(prompts) and self._module.settings.layout(is_text=False) == "documents":
+            warn(
+                "This model learned to continue recordings, but not how one begins, so the start of this speech is "
+                "arbitrary. Give it a recording to continue."
+            )
         context = self._module.context
         if context and max(map(len, prompts)) >= context:
             warn(f"The prompt fills the model's context of {context:,} tokens, so the model does not see its start.")
@@ -94,7 +100,7 @@ class Voice:
             if text.strip() or fields:
                 raise UserError(
                     "This model was trained on speech without transcripts, so it cannot read. Give it a recording to "
-                    "continue or no prompt, or train on from it with transcripts and train.init_from."
+                    "continue, or train on from it with transcripts and train.init_from."
                 )
             return []
         if not text.strip() and not has_recording:
