@@ -328,6 +328,16 @@ def test_an_rwkv_checkpoint_takes_a_smaller_tokenizer_that_is_added_later():
     assert max(loaded.generate(token_ids, max_tokens=60, temperature=100, stop_at_end=False)) < 280
 
 
+def test_a_checkpoint_that_is_cut_off_or_not_rwkv7_is_refused():
+    torch.save({"emb.weight": torch.zeros(300, 32)}, "rwkv6.pth")
+    with pytest.raises(UserError, match="not those of RWKV-7"):
+        raylm.load("rwkv6.pth")
+    for size in (0, 100, 10_000):
+        Path("cut.pth").write_bytes(Path("rwkv6.pth").read_bytes()[:size])
+        with pytest.raises(UserError, match=r"cut\.pth is cut off"):
+            raylm.load("cut.pth")
+
+
 @pytest.mark.slow
 def test_a_real_chat_model_answers_as_in_transformers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

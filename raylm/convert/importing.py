@@ -4,6 +4,7 @@ A model is converted once, into a model folder in the cache. All that its small 
 weights are downloaded. Whatever needs torch is imported inside functions, so that a refusal comes at once.
 """
 
+import errno
 import glob
 import pickle
 from collections.abc import Iterator
@@ -198,11 +199,13 @@ def _read_tensors(file: Place) -> dict[str, Any]:
         raise UserError(f"its {file.name} is missing")
     if file.name.endswith(".safetensors"):
         return read_tensors(file)
-    try:
-        with file.fetched() as local_file:
+    with file.fetched() as local_file:
+        try:
             return torch.load(local_file, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError):
-        raise UserError(f"{file.name} is no plain checkpoint of tensors") from None
+        except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+            if isinstance(error, OSError) and error.errno != errno.EINVAL:  # torch seeks outside a short, cut-off file.
+                raise
+            raise UserError(f"{file.name} is cut off, or is no plain checkpoint of tensors") from None
 
 
 def _from_rwkv(file: Place) -> _Converted:

@@ -5,6 +5,7 @@ The names are the same on both sides, except that the official model keeps the i
 
 from torch import Tensor
 
+from raylm.errors import UserError
 from raylm.models.rwkv7 import RWKV7
 from raylm.settings.families import RWKV7Settings
 
@@ -31,6 +32,8 @@ def to_rwkv7(weights: dict[str, Tensor]) -> tuple[RWKV7Settings, dict[str, Tenso
         if name not in _UNUSED
     }
     layers = len([name for name in ours if name.endswith(".att.r_k")])
+    if not layers:
+        raise UserError("the names of its weights are not those of RWKV-7")
     last_block = f"blocks.{layers - 1}.att"
     sizes = {
         "width": ours["emb.weight"].shape[1],
