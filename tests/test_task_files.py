@@ -75,6 +75,7 @@ def test_a_file_as_people_save_it_gives_the_clean_files_items(name, content):
         ([CHOICE], "not a JSON object"),
         (b'{"context": "cut', "not valid JSON"),
         (b'{"context": "caf\xe9"}', "not UTF-8"),
+        (LINE.encode("utf-16-le"), "not UTF-8"),
     ],
 )
 def test_a_malformed_item_is_named_by_its_file_and_line_before_the_model_is_looked_for(cli, line, expected):

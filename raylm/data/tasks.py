@@ -7,16 +7,14 @@ import importlib.util
 import json
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from raylm.data.read import listing
-from raylm.data.read.decoding import text_blocks
 from raylm.data.read.formats.json_lines import DECODER
-from raylm.data.read.inputs import File, Reading, Span, split_endings
-from raylm.data.read.records import UnreadableFile, split_text
+from raylm.data.read.inputs import File, split_endings
+from raylm.data.read.lines import numbered_lines
 from raylm.errors import UserError
 from raylm.settings.config import EvalSettings
 from raylm.settings.recipe import is_task_path
@@ -129,7 +127,7 @@ def _check_for_lm_eval(task: str) -> None:
 def _read_items(file: File) -> tuple[Kind, tuple[Item, ...]]:
     file_kind = None
     items = []
-    for line, text in _lines_of(file):
+    for line, text in numbered_lines(file):
         try:
             record = _parse(text)
             kind = _kind_of(record)
@@ -144,21 +142,7 @@ def _read_items(file: File) -> tuple[Kind, tuple[Item, ...]]:
     return file_kind, tuple(items)
 
 
-def _lines_of(file: File) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers. Bytes that cannot be decoded become surrogates."""
-    blocks = text_blocks(Span(file), Reading(encoding="utf-8", skip_bad=True), cr_ends_lines=True)
-    try:
-        for line, text in split_text(blocks, "\n"):
-            text = text.lstrip("\ufeff")  # Files that were joined with `cat` keep their byte-order marks.
-            if text.strip():
-                yield line, text
-    except UnreadableFile as error:
-        raise UserError(f"{file.place}, line {error.line}: this line is too long for an item.") from None
-
-
 def _parse(text: str) -> dict[str, Any]:
-    if _SURROGATE.search(text):
-        raise _MalformedItem("this is not UTF-8 text. Convert the file, as with `iconv -f cp1252 -t utf-8`")
     try:
         record = DECODER.decode(text)
     except (ValueError, RecursionError) as error:

@@ -9,12 +9,15 @@ Reading has three stages, with a module for each:
 
 `formats` has one module for each file format. They build on `inputs` (what a reader is given), `records` (what it
 yields), `fields` (finding `data.field`), `decoding` (bytes to text) and `byte_ranges` (splitting a large file).
+`lines` and `prompt_file` read the small files that are no corpus.
 
 To add a file format:
 
 1. Write a module in `formats` with a generator `read(span, reading, counts)` that yields a `Record` for each
    document. `formats/json_lines.py` is a short example for text, and `formats/arrow.py` for a binary format.
 2. Add an entry with its file endings to the table `FORMATS` in `formats/__init__.py`. Folders, globs, compression
-   and `data.bad_records` then work for it.
-3. Add a sample to tests/test_reading.py and a row to the table in docs/data.md.
+   and `data.bad_records` then work for it. If its records have fields, add its name to `FORMATS_WITH_FIELDS` there.
+3. Add its name to `FileFormat` in `raylm/settings/config.py`, and remove its endings from `BINARY_ENDINGS` in
+   `folder_rules.py` if they are there.
+4. Add a sample to tests/test_reading.py and a row to the table in docs/data.md.
 """

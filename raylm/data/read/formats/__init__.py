@@ -1,4 +1,4 @@
-"""The file formats. Each has a module here and an entry in `FORMATS`, which is the only place that lists them."""
+"""The file formats. Each has a module here and an entry in `FORMATS`."""
 
 import re
 from collections import Counter
