@@ -3,8 +3,6 @@
 A source holds prompts with responses if `data.prompt_field` is set for it. It holds chats if its first records do.
 """
 
-import itertools
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,17 +10,14 @@ from typing import Any
 
 from raylm.data.chat_template import ChatLayout, ChatTemplate
 from raylm.data.messages import MESSAGES_FIELD, looks_like_chat
-from raylm.data.read.formats import FORMATS, FORMATS_WITH_FIELDS, TABLE_FORMATS
-from raylm.data.read.inputs import DEFAULT_FIELD, File, Reading, Span
-from raylm.data.read.records import Fields, UnreadableFile
+from raylm.data.read.formats import FORMATS_WITH_FIELDS, TABLE_FORMATS, first_values
+from raylm.data.read.inputs import DEFAULT_FIELD, File, Reading
 from raylm.data.special_tokens import END
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError
 from raylm.settings.config import DataSettings
 from raylm.storage import Place
 
-# Chats are recognised by this many records, so that one malformed record is reported as that.
-INSPECTED_RECORDS = 8
 INSPECTED_FILES = 4  # The first ones may be empty.
 
 
@@ -55,20 +50,18 @@ def _field_of_chats(reading: Reading, files: Sequence[File]) -> str | None:
     """`data.field` if it holds chats. Records that lack the default field may have theirs in "messages"."""
     nested_files = [file for file in files if file.format in FORMATS_WITH_FIELDS and file.format not in TABLE_FORMATS]
     for field in [reading.field, *([MESSAGES_FIELD] if reading.field == DEFAULT_FIELD else [])]:
-        values = _first_values(replace(reading, field=field, reads_examples=True), nested_files)
+        values = _sample_values(replace(reading, field=field, reads_examples=True), nested_files)
         if values:
             return field if 2 * sum(map(looks_like_chat, values)) >= len(values) else None
     return None
 
 
-def _first_values(reading: Reading, files: Sequence[File]) -> list[Any]:
+def _sample_values(reading: Reading, files: Sequence[File]) -> list[Any]:
+    """The first values that are not empty, from the first file that has any."""
     for file in files[:INSPECTED_FILES]:
-        values = []
-        with suppress(UserError, UnreadableFile):  # Reading the file in earnest will say what is wrong with it.
-            records = FORMATS[file.format].read(Span(file), reading, Counter())
-            for _, record in itertools.islice(records, INSPECTED_RECORDS):
-                if isinstance(record, Fields) and record.value:
-                    values.append(record.value)
+        values: list[Any] = []
+        with suppress(UserError):  # Reading the file in earnest will say what is wrong with it.
+            values.extend(value for value in first_values(file, reading) if value)
         if values:
             return values
     return []

@@ -3,18 +3,16 @@
 The readers in `raylm.data.read.formats` do the reading, so a table may be saved in any way that a table of text may.
 """
 
-import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from raylm.data.read import documents
 from raylm.data.read.decoding import text_blocks
 from raylm.data.read.fields import find_name
-from raylm.data.read.formats import COLUMNAR_FORMATS, FORMATS, TABLE_FORMATS, schema_of
+from raylm.data.read.formats import COLUMNAR_FORMATS, FORMATS, TABLE_FORMATS, first_values, schema_of
 from raylm.data.read.inputs import DEFAULT_FIELD, File, Reading, Span
 from raylm.data.read.records import BadRecord, Fields, UnreadableFile, split_lines
 from raylm.errors import UserError
@@ -22,7 +20,6 @@ from raylm.errors import UserError
 # Unless the settings name the fields, the first of these that a table has is read.
 SPEECH_FIELDS = ("audio_token", "audio", "file_name", "audio_filepath", "path")
 TEXT_FIELDS = ("text", "text_normalized", "normalized_text", "transcription", "transcript", "sentence")
-INSPECTED_RECORDS = 8
 _SPELLED_IDS = re.compile(r"\s*(\[[\d\s,]*\]|\d+([\s,]+\d+)+)\s*")
 
 
@@ -52,7 +49,7 @@ class Table:
 
     def names_clips(self) -> bool:
         """Whether its rows name audio files, and do not hold the speech themselves."""
-        values = [value for value in _first_values(self.file, self.reading) if value]
+        values = [value for value in first_values(self.file, replace(self.reading, prompt_fields=())) if value]
         return bool(values) and clip_name(values[0]) is not None
 
     def rows(self, span: Span, counts: Counter[str]) -> Iterator[Row | Flaw]:
@@ -126,14 +123,5 @@ def _first_present(fields: Sequence[str], file: File, reading: Reading) -> str |
     if file.format in COLUMNAR_FORMATS:
         names = schema_of(file).names
         return next((field for field in fields if find_name(names, field.partition(".")[0])), None)
-    return next((field for field in fields if _first_values(file, replace(reading, field=field))), None)
-
-
-def _first_values(file: File, reading: Reading) -> list[Any]:
-    values = []
-    with suppress(UnreadableFile):  # The field is absent, or reading the file in earnest will say what is wrong.
-        records = FORMATS[file.format].read(Span(file), replace(reading, prompt_fields=()), Counter())
-        for _, record in itertools.islice(records, INSPECTED_RECORDS):
-            if isinstance(record, Fields):
-                values.append(record.value)
-    return values
+    reading = replace(reading, prompt_fields=())
+    return next((field for field in fields if list(first_values(file, replace(reading, field=field)))), None)

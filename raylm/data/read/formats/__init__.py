@@ -1,16 +1,20 @@
 """The file formats. Each has a module here and an entry in `FORMATS`."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import pyarrow as pa
 
 from raylm.data.read.formats import arrow, csv_tsv, flat_tokens, json_array, json_lines, parquet, text
 from raylm.data.read.inputs import File, Reading, Span, split_endings
-from raylm.data.read.records import Record
+from raylm.data.read.records import Fields, Record, UnreadableFile
+
+INSPECTED_RECORDS = 8  # With several, one malformed record does not hide what its file holds.
 
 
 def _no_record_end(reading: Reading) -> None:
@@ -58,6 +62,15 @@ FORMAT_BY_ENDING = {ending: name for name, file_format in FORMATS.items() for en
 def schema_of(file: File) -> pa.Schema:
     """The columns of a file in one of the `COLUMNAR_FORMATS`."""
     return parquet.schema(file) if file.format == "parquet" else arrow.schema(file)
+
+
+def first_values(file: File, reading: Reading) -> Iterator[Any]:
+    """The values of `reading.field` in those of a file's first records that have it. It needs `reads_examples`."""
+    with suppress(UnreadableFile):  # The field is absent, or reading the file in earnest will say what is wrong.
+        records = FORMATS[file.format].read(Span(file), reading, Counter())
+        for _, record in itertools.islice(records, INSPECTED_RECORDS):
+            if isinstance(record, Fields):
+                yield record.value
 
 
 def format_of(file_name: str) -> str:
