@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from raylm.data.build.cache_root import cache_root
 from raylm.errors import UserError
 from raylm.settings import gpus
 from raylm.settings import recipe as recipes
@@ -298,7 +299,7 @@ def cache(*overrides: Override, prune: bool = False, runs: Path | Run | Sequence
     folder = changes.pop("data.cache_dir", None)
     if changes:
         raise UserError(f"{next(iter(changes))} has no effect on the cache. The only setting here is data.cache_dir.")
-    place = Place.of(folder) if folder else storage_root() / "cache"
+    place = cache_root(folder)
     if (folder or place.exists()) and not place.is_folder():
         raise UserError(f"The cache {place} is not a folder. Give the data.cache_dir that the runs were given.")
     from raylm.results.cache import survey

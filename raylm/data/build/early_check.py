@@ -8,13 +8,14 @@ from dataclasses import replace
 
 from raylm.data import tokenizer
 from raylm.data.build.builder import LOCAL_SURVEY_BYTES
+from raylm.data.build.cache_root import cache_root
 from raylm.data.build.corpus import Corpus
 from raylm.data.dataset import Dataset
 from raylm.data.read import documents
 from raylm.data.read.inputs import TokenIds
 from raylm.errors import UserError
 from raylm.settings.config import MAX_VOCAB_SIZE, DataSettings
-from raylm.storage import Place, storage_root
+from raylm.storage import Place
 
 ANY_TOKEN_IDS = TokenIds(vocab_size=MAX_VOCAB_SIZE, end_id=MAX_VOCAB_SIZE - 1)
 
@@ -29,7 +30,7 @@ def check_examples(settings: DataSettings) -> None:
     if any(Dataset.at(place) for place in places):
         return
 
-    cache = Place.of(settings.cache_dir) if settings.cache_dir else storage_root() / "cache"
+    cache = cache_root(settings.cache_dir)
     try:
         corpus = Corpus.find(settings.model_copy(update={"chat_template": None}), cache)
     except UserError:  # This is no fault of a record. Preparing reports it, after any mistake in the model's name.

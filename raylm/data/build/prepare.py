@@ -14,6 +14,7 @@ from raylm import codecs
 from raylm.data import tokenizer
 from raylm.data.build import doubts, example_sources, first_release
 from raylm.data.build.builder import EXAMPLE_SETTINGS, SPEECH_SETTINGS, DatasetBuilder, shard_settings
+from raylm.data.build.cache_root import cache_root
 from raylm.data.build.corpus import Corpus
 from raylm.data.build.pins import without_commit
 from raylm.data.build.speech_corpus import SpeechCorpus
@@ -24,7 +25,7 @@ from raylm.data.speech import transcripts
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError
 from raylm.settings.config import DataSettings
-from raylm.storage import Place, digest, storage_root
+from raylm.storage import Place, digest
 from raylm.storage.lock import locked_in_turn
 from raylm.terminal import say, warn
 from raylm.vocabulary import CodecInfo
@@ -186,7 +187,7 @@ def _locate_in_cache(
     """The corpus, its tokenizer unless that has to be learned, and its data set's folder in the cache."""
     if not as_first_release:
         doubts.check_separators(settings)
-    cache = Place.of(settings.cache_dir) if settings.cache_dir else storage_root() / "cache"
+    cache = cache_root(settings.cache_dir)
     model_codec = model_tokenizer.vocabulary.codec if model_tokenizer else None
     if model_codec and not settings.codec:
         vocab_size = model_codec.size + 1 if model_codec.name == codecs.UNKNOWN else None
