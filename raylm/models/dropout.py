@@ -71,7 +71,9 @@ def _dropped_elements(seeds: Tensor, shape: torch.Size, p: float) -> Tensor:
 
 def _random_integers(seeds: Tensor, count: int) -> Tensor:
     """Return `count` pseudo-random 32-bit numbers for each seed, as int64 [seeds, count]."""
-    counters = torch.arange(count, device=seeds.device)
+    # The mask changes no value. Without it, the compiler would take the product below for index arithmetic, which a GPU
+    # kernel does in 32 bits, and Triton refuses a constant that does not fit.
+    counters = torch.arange(count, device=seeds.device) & LOW_32_BITS
     values = (seeds[:, None] + counters * GOLDEN_RATIO) & LOW_32_BITS
     for _ in range(2):
         values = ((values ^ (values >> 16)) * HASH_MULTIPLIER) & LOW_32_BITS
