@@ -83,7 +83,7 @@ def check_model(
     if type(model).features is Family.features:
         return Causality(untested="it has no method `features`")
     try:
-        with restoring(model, model.device) as state, _plain_passes():
+        with restoring(model, model.device) as state, _plain_passes(), hardware.without_tf32():
             if not is_trained:
                 _wake_quiet_weights(model)
             probe = _Probe(model, state, precision, infer or (lambda function: function()))

@@ -41,7 +41,7 @@ def inference(model: Family, precision: str) -> Iterator[None]:
     model.eval()
     try:
         # Autocast's cache would hold a half-precision copy of the whole model, even of one that is sharded.
-        with torch.no_grad(), hardware.autocast(model.device, precision, cache_weights=False):
+        with torch.no_grad(), hardware.without_tf32(), hardware.autocast(model.device, precision, cache_weights=False):
             yield
     finally:
         model.train(was_training)

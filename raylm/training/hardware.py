@@ -72,21 +72,44 @@ def default_generator(device: torch.device) -> torch.Generator:
 def torch_settings(device: torch.device, threads: int | None) -> Iterator[None]:
     """Set the thread count, and make float32 products exact, for the length of a block.
 
-    TF32 is switched off because the ops that leave autocast do so for float32's precision. Speed comes from bf16.
-
     These and the random state are global to the process, which may be the user's notebook, so all are restored.
     """
     previous_threads = torch.get_num_threads()
-    previous_matmul_precision = torch.get_float32_matmul_precision()
     is_gpu = device.type == "cuda"
     torch.set_num_threads(threads or previous_threads)
-    torch.set_float32_matmul_precision("highest")
     try:
-        with torch.random.fork_rng([device] if is_gpu else []):
+        with without_tf32(), torch.random.fork_rng([device] if is_gpu else []):
             yield
     finally:
         torch.set_num_threads(previous_threads)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """A block in which float32 products are exact. By default, cuDNN's convolutions and recurrent layers are not.
+
+    The ops that leave autocast do so for float32's precision. Speed comes from bf16.
+
+    Torch has older switches and, for each kind of operation, a newer one. Reading an older one raises an error if a
+    newer one allows less precision than it does, or for cuDNN if they differ at all. So both are set and restored.
+    """
+    backends: Any = torch.backends
+    operations = (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    previous = [operation.fp32_precision for operation in operations]
+    cudnn_allowed_tf32 = backends.cudnn.conv.fp32_precision == "tf32"
+
+    backends.cudnn.allow_tf32 = False
+    for operation in operations:
+        operation.fp32_precision = "ieee"
+    previous_matmul_precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
         torch.set_float32_matmul_precision(previous_matmul_precision)
+        backends.cudnn.allow_tf32 = cudnn_allowed_tf32
+        for operation, precision in zip(operations, previous, strict=True):
+            operation.fp32_precision = precision
 
 
 def peak_flops(device: torch.device, precision: str) -> float:
