@@ -21,7 +21,8 @@ def full_precision(tensor: torch.Tensor) -> torch.autocast:
 def matmul_dtype(tensor: torch.Tensor) -> torch.dtype:
     """Return the dtype in which a matrix product with this tensor would run under the current autocast setting."""
     device_type = tensor.device.type
-    if torch.is_autocast_enabled(device_type) and tensor.dtype != torch.float64:
+    can_be_cast = tensor.dtype != torch.float64 and device_type != "meta"  # For "meta", even asking is an error.
+    if can_be_cast and torch.is_autocast_enabled(device_type):
         return torch.get_autocast_dtype(device_type)
     return tensor.dtype
 
