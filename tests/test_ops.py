@@ -1,11 +1,14 @@
 """Each fast path against its plain twin: outputs and gradients, on the CPU and on a GPU."""
 
 import math
+import operator
 
 import pytest
 import torch
 
+from raylm.models import dropout
 from raylm.ops import cross_entropy, experts, orthogonalize, rms_norm, rotary, spiking, squared_relu, wkv
+from raylm.training import hardware
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -51,6 +54,29 @@ def test_head_loss_under_autocast(agree, dtype):
 
 def test_rms_norm(agree):
     agree(lambda x: rms_norm.rms_norm(x, 0.1), lambda x: rms_norm.rms_norm_plain(x, 0.1), torch.randn(3, 4, 6))
+
+
+def test_a_constructor_may_call_an_op_on_the_meta_device():
+    assert rms_norm.rms_norm(torch.ones(2, 3, device="meta"), 0.1).shape == (2, 3)
+
+
+def test_tf32_is_off_in_cudnn_too_and_the_callers_newer_switch_is_restored():
+    operations = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        with hardware.torch_settings(torch.device("cpu"), threads=None):
+            assert [operation.fp32_precision for operation in operations] == ["ieee"] * 3
+            assert not torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
+        assert [operation.fp32_precision for operation in operations] == ["tf32"] * 3
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = "none"
+
+
+def test_dropouts_hash_multiplies_no_bare_index():
+    """Compiled for a GPU, that product would be one of 32 bits, and Triton would refuse its constant."""
+    graph = torch.fx.symbolic_trace(lambda seeds: dropout._random_integers(seeds, 8)).graph
+    (indices,) = graph.find_nodes(op="call_function", target=torch.arange)
+    assert [user.target for user in indices.users] == [operator.and_]
 
 
 def test_squared_relu(agree):
