@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 FLOPS_PER_MULTIPLY_ADD = 2
 COMPLEX_FFT_FLOPS = 5  # Times N·log₂N, which is FFTW's convention. A real transform takes half as many.
@@ -77,7 +77,7 @@ class _WholeLayers(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.multi_head_attention_forward:
             with self:  # A mode is off inside the call that it handles, and this one calls attention.
-                return redispatch_function(func, types, args, kwargs)
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
         if func is F.scaled_dot_product_attention:
             flops = _attention_flops(*args, **kwargs)
         elif func in _RECURRENT_LAYERS:
