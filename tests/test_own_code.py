@@ -50,6 +50,11 @@ class Tuple(Conv):
         return x, None
 
 
+class GPUOnly(Wide):
+    def forward(self, x):
+        assert x.is_cuda, "no kernel for a CPU"
+
+
 class Needy(nn.Module):
     def __init__(self, width, kernel):
         super().__init__()
@@ -172,6 +177,7 @@ class TestParts:
             (["model.mlp={}:Cnov"], "model.mlp: .* named Cnov"),
             (["model.mixer={}:Needy"], "kernel"),
             (["model.mixer={}:Tuple"], "returned a tuple"),
+            (["model.mlp={}:Tuple", "model.mask_documents=true"], "returned a tuple"),
             (["model.mixer={}:Conv", "model.mask_documents=true"], "not told where documents start"),
             (["model.mlp={}:Conv", "model.mask_documents=true"], "looks at other positions"),
             (["model.mixer={}:Conv", "model.value_embeddings=true"], "replaces the attention"),
@@ -195,6 +201,10 @@ class TestParts:
         model = build("gpt-tiny", "model.style=llama", f"model.mlp={mine}:Wide", "model.mask_documents=true")
         logits = model(torch.tensor([[1, 2, 49, 5, 6], [7, 8, 49, 5, 6]]))
         torch.testing.assert_close(logits[0, 3:], logits[1, 3:])
+
+    def test_an_mlp_that_needs_a_gpu_goes_untested_with_a_warning(self, mine, capsys):
+        build("gpt-tiny", f"model.mlp={mine}:GPUOnly", "model.mask_documents=true")
+        assert "no kernel for a CPU), so it was not tested" in " ".join(capsys.readouterr().err.split())
 
     def test_the_file_travels_with_the_run_and_needs_trust(self, workshop, tmp_path, monkeypatch, capsys):
         file = tmp_path / "part.py"

@@ -17,6 +17,7 @@ from raylm.models.family import Family
 from raylm.models.gpt import GPT, mlp_width
 from raylm.models.user_classes import load_class
 from raylm.settings.families import PART_KEYS
+from raylm.terminal import warn
 
 PROBE_NOISE = 0.1
 PROBE_TOLERANCE = 1e-5
@@ -105,20 +106,34 @@ def check_masking(blueprint: Blueprint) -> None:
     assert isinstance(outline, GPT)
     if not outline.settings.mask_documents:
         return
-    with torch.random.fork_rng(devices=[]):
-        layers = {0, outline.settings.layers - 1}
-        parts = (_build_part(outline, blueprint, "mlp", layer) for layer in layers)
-        if any(_mixes_positions(part, outline.settings.width, blueprint.seq_len) for part in parts):
-            raise UserError(
-                f"model.mask_documents cannot hold with model.mlp={outline.settings.mlp}, which looks at other "
-                "positions and is not told where documents start. Set model.mask_documents=false."
-            )
+
+    setting = f"model.mlp={outline.settings.mlp}"
+    layers = {0, outline.settings.layers - 1}
+    try:
+        with torch.random.fork_rng(devices=[]):
+            parts = (Part(_build_part(outline, blueprint, "mlp", layer), setting) for layer in layers)
+            mixes_positions = any(_mixes_positions(part, outline.settings.width, blueprint.seq_len) for part in parts)
+    except UserError:
+        raise
+    except Exception as error:  # The part may need a GPU. If it has a bug, training will show that.
+        first_line = str(error).partition("\n")[0]
+        warn(
+            f"{setting} could not be run on the CPU ({type(error).__name__}: {first_line}), so it was not tested. "
+            "model.mask_documents holds only if it treats each position alone."
+        )
+        return
+    if mixes_positions:
+        raise UserError(
+            f"model.mask_documents cannot hold with {setting}, which looks at other positions and is not told where "
+            "documents start. Set model.mask_documents=false."
+        )
 
 
 @torch.no_grad()
 def _mixes_positions(part: nn.Module, width: int, length: int) -> bool:
     for parameter in part.parameters():  # A weight that starts at zero would hide it.
-        parameter.add_(torch.randn_like(parameter), alpha=PROBE_NOISE)
+        if parameter.is_floating_point():
+            parameter.add_(torch.randn_like(parameter), alpha=PROBE_NOISE)
     x = torch.randn(1, length, width)
     is_kept = torch.arange(x.shape[1]) % 3 == 2
     before = part.eval()(x)
