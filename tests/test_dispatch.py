@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from raylm.models.rwkv7_step import fastest_features
 from raylm.ops import dispatch, rms_norm, squared_relu
 from raylm.ops.trials import TrialSetup
 from raylm.training.events import Notice
-from tests.support import assert_same_weights
+from tests.support import assert_same_weights, random_model
 
 MODERN = {"model.style": "modern", "model.dropout": 0, "train.steps": 3}
 COMPILING = ("compile", "softmax_compiled")
@@ -59,6 +60,13 @@ def test_trials_change_nothing_in_a_run_and_provenance_names_the_paths(workshop,
     assert_same_weights(tried.final, trusted.final)
     assert not warnings_in(workshop.events)
     assert fast_paths_of(tried) == ["head_loss", "orthogonalize", "rms_norm", "rotary", "squared_relu"]
+
+
+def test_the_step_of_rwkv7_gives_way_like_any_other_path():
+    model = random_model("rwkv7")
+    assert fastest_features(model) != model.features
+    with dispatch.twins_only():
+        assert fastest_features(model) == model.features
 
 
 def wrong_gradient(ctx, gradient):

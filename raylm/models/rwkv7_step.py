@@ -4,19 +4,28 @@ One token takes about a hundred operations in each block, on vectors so short th
 starting them. NumPy starts one several times faster than torch does. It uses the same weights and the same cache.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 from scipy.special import expit as sigmoid
 from torch import Tensor, nn
 
+from raylm.models.blueprint import Blueprint
 from raylm.models.family import Family
 from raylm.models.generation import Features
 from raylm.models.rwkv7 import GROUP_NORM_EPS, MIN_SQUARED_KEY_NORM, RWKV7
 from raylm.models.structures import Cache, LayerCache
+from raylm.ops import full_precision, matmul_dtype
+from raylm.ops.dispatch import use_fast_path
+from raylm.ops.trials import TOLERANCES, Trial, TrialSetup
 from raylm.ops.wkv import MIN_LOG_DECAY
+from raylm.settings.families import RWKV7Settings
+from raylm.vocabulary import Vocabulary
 
 MAX_WIDTH = 256  # In a wider model, the matrix products take most of the time.
 LAYER_NORM_EPS = 1e-5  # The default of `nn.LayerNorm`.
+TRIAL_WEIGHT_NOISE = 0.1  # Many weights start at zero, which would hide a mistake.
 
 Weights = dict[str, np.ndarray]
 
@@ -25,7 +34,7 @@ def fastest_features(model: Family) -> Features:
     """Return `model.features`, or a faster function with the same result. The model must not be sharded."""
     if type(model) is not RWKV7 or model.settings.width > MAX_WIDTH or model.settings.mask_documents:
         return model.features
-    if model.device.type != "cpu" or model.emb.weight.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+    if matmul_dtype(model.emb.weight) != torch.float32 or not use_fast_path("rwkv7_step", model.emb.weight):
         return model.features
     return _Stepper(model)
 
@@ -115,3 +124,26 @@ def _channel_mix(x: np.ndarray, weights: Weights, layer_cache: LayerCache) -> np
     x_k = x + _previous_minus_current(x, layer_cache, "channel_input") * weights["ffn.x_k"]
     hidden = np.maximum(x_k @ weights["ffn.key.weight"].T, 0)
     return (hidden * hidden) @ weights["ffn.value.weight"].T
+
+
+def trial(setup: TrialSetup) -> Trial:
+    tokens, width = setup.size(small=(4, 64), cpu=(32, 128), gpu=(32, 128))
+    vocabulary = Vocabulary(size=100, end_id=0)
+    model = Blueprint(RWKV7Settings(width=width, layers=2), vocabulary, seq_len=tokens).build()
+    assert isinstance(model, RWKV7)
+    for parameter in model.eval().requires_grad_(False).parameters():
+        parameter.add_(setup.randn(*parameter.shape), alpha=TRIAL_WEIGHT_NOISE)
+
+    def decode(features: Features, ids: Tensor) -> list[Tensor]:
+        cache = Cache()
+        with full_precision(ids):  # This path is for float32 only.
+            return [features(token, cache) for token in ids.split(1, dim=1)]
+
+    return Trial(
+        fast=partial(decode, _Stepper(model)),
+        twin=partial(decode, model.features),
+        inputs=(setup.randint(0, vocabulary.size, 2, tokens),),
+        shape=f"2 × {tokens} tokens, 2 blocks of {width}",
+        tolerance=TOLERANCES[torch.float32],
+        has_gradients=False,
+    )

@@ -1,7 +1,7 @@
 """The one place that chooses between a fast path and its plain twin.
 
-Ops and models never look at the device type or ask whether they are being compiled. They call `use_fast_path` with a
-name from `FAST_PATHS`.
+Ops and models call `use_fast_path` with a name from `FAST_PATHS`. If a size or a type must depend on the device, they
+ask `device_type` and not the tensor, so that `simulating` can stand in for a GPU.
 
 The test suite has run every CPU path. On any other device, a path must first pass a small trial against its twin, once
 in each process and precision. If it fails or raises, the twin is used and the user gets a notice.
@@ -51,6 +51,7 @@ FAST_PATHS = {
     "orthogonalize": FastPath(ANY, "raylm.ops.orthogonalize:trial"),
     "rms_norm": FastPath(CPU, "raylm.ops.rms_norm:trial"),  # On a GPU, PyTorch has a fused kernel of its own.
     "rotary": FastPath(ANY, "raylm.ops.rotary:trial"),
+    "rwkv7_step": FastPath(CPU, "raylm.models.rwkv7_step:trial"),
     "softmax_compiled": FastPath(CPU, "raylm.ops.softmax_gradient:compiled_trial"),
     "softmax_kernel": FastPath(
         CUDA, "raylm.ops.softmax_gradient:kernel_trial", requires="triton", half_precision_only=True
