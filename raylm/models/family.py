@@ -213,8 +213,8 @@ class Family(nn.Module):
     def initial_state(self, rows: int) -> State:
         """Return the state at the start of a run, for a batch of `rows` sequences.
 
-        Its entries are those that each index of the batch carries from step to step, and checkpoints store them. The
-        default is no state.
+        Its entries are those that each index of the batch carries from step to step, and checkpoints store them.
+        Make them on `self.device`. The default is no state.
         """
         return {}
 
@@ -239,7 +239,8 @@ class Family(nn.Module):
     def after_update(self, sums: Sums) -> None:
         """Adjust whatever learns without a gradient. This follows each optimizer update that was not skipped.
 
-        `sums` are those of `objective`, added up over the update's micro-batches on all ranks.
+        `sums` are those of `objective`, added up over the update's micro-batches on all ranks. They are in float64 and
+        on the CPU, wherever the model is.
         """
 
     def after_step(self, state: State) -> None:

@@ -36,7 +36,7 @@ from raylm.models.structures import Batch, Cache, Group, LayerCache, Outcome, St
 from raylm.ops import matmul_dtype, upcast
 from raylm.ops.cross_entropy import head_loss
 from raylm.ops.squared_relu import squared_relu
-from raylm.ops.wkv import MIN_LOG_DECAY, wkv
+from raylm.ops.wkv import MIN_LOG_DECAY, STATE_PRODUCTS, wkv
 from raylm.settings.families import RWKV7Settings
 from raylm.vocabulary import Vocabulary
 
@@ -354,7 +354,7 @@ class RWKV7(Family):
             for name, parameter in self.named_parameters()
             if name.rpartition(".")[2] in LOW_RANK_PARAMETERS
         )
-        recurrence = self.settings.layers * 4 * self.settings.width * self.settings.head_size
+        recurrence = self.settings.layers * STATE_PRODUCTS * self.settings.width * self.settings.head_size
         return super().flops_per_token() + TRAINING_FLOPS_PER_MULTIPLY_ADD * (low_rank + recurrence)
 
 

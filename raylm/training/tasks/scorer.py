@@ -138,6 +138,8 @@ class Scorer:
             repeats[repr(prompt)] += 1
             sampling = self.model.sampling.checked(options | prompt.options)
             token_ids = self._text.with_start(self._text.encode(prompt.text))
+            # As in lm-eval, a prompt loses its first tokens to leave room for the answer. If the answer alone may fill
+            # the context, the prompt stays whole, and generation reads the latest tokens that fit.
             room = (self.model.context or 0) - sampling.max_tokens
             if room > 0:
                 token_ids = token_ids[-room:]
