@@ -78,6 +78,20 @@ def test_a_checkpoint_of_format_2_opens_and_resumes(cli, family):
     assert [json.loads(line)["train/loss"] for line in lines] == pytest.approx(sample["losses"], abs=1e-4)
 
 
+def test_a_run_with_own_parts_an_average_and_a_leak_opens_and_resumes():
+    shutil.copytree(ROOT / "tests/stored/own-parts-v1", ".", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/stored/v1/dataset", "dataset")
+    sample = json.loads(Path("expected.json").read_text())
+    assert raylm.load("run").logits(PROMPT)[-1, :8].tolist() == pytest.approx(sample["logits"], abs=1e-4)
+    assert "sees later tokens" in raylm.status("run")[0]["leak"]
+
+    first_records = Path("run/metrics.jsonl").read_text()
+    run = raylm.pretrain(*sample["command"], "run.dir=run")
+    assert Path("run/metrics.jsonl").read_text().startswith(first_records)
+    assert column(run) == pytest.approx(sample["losses"], abs=1e-4)
+    assert column(run, "average/val/loss") == pytest.approx(sample["averaged losses"], abs=1e-4)
+
+
 def test_a_checkpoint_starts_a_branch(expected):
     run = raylm.pretrain("gpt/config.yaml", HERE, "train.resume_from=gpt/checkpoints/step-4", "run.dir=branch")
     assert column(run)[-2:] == pytest.approx(expected["gpt"]["losses"][-2:], abs=1e-4)
