@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from raylm.models.rwkv7_step import fastest_features
-from raylm.ops import dispatch, rms_norm, squared_relu
+from raylm.ops import cuda_graph, dispatch, rms_norm, squared_relu
 from raylm.ops.trials import TrialSetup
 from raylm.training.events import Notice
 from tests.support import assert_same_weights, random_model
@@ -130,3 +130,35 @@ def test_a_run_goes_on_without_a_compiler_that_works(workshop, untested_cpu, mon
 
 def test_compile_auto_does_not_compile_on_a_cpu(workshop):
     assert "compile" not in fast_paths_of(workshop.train(changes=MODERN | {"train.compile": "auto"}))
+
+
+@pytest.mark.parametrize(
+    ("fault", "notice", "replays"), [(None, "", 3), ("stale", "differs from a plain call", 1), ("raises", "capture", 0)]
+)
+def test_each_cuda_graph_is_compared_with_its_function_before_it_is_used(monkeypatch, fault, notice, replays):
+    """Capturing needs a GPU, so a stand-in plays the graph."""
+    replayed = []
+
+    class Graph:
+        def __init__(self, function, options, signature):
+            if fault == "raises":
+                raise RuntimeError("operation not permitted during capture")
+            self.inputs = [torch.zeros(shape) for shape, _, _ in signature]
+            self.call = lambda: function(options, *self.inputs)
+            self.captured = self.call()
+
+        def run(self, tensors):
+            replayed.append(tensors)
+            torch._foreach_copy_(self.inputs, list(tensors))
+            return self.captured if fault == "stale" else self.call()
+
+    def scale(factor, x):
+        return [factor * x]
+
+    monkeypatch.setattr(cuda_graph, "_Graph", Graph)
+    notices = []
+    with dispatch.watching(notices.append):
+        outputs = [cuda_graph.replay(scale, 2, torch.full((1,), value))[0].item() for value in (1.0, 5.0)]
+    assert outputs == [2, 10]
+    assert len(replayed) == replays
+    assert len(notices) == bool(fault) and notice in "".join(notices)

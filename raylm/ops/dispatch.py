@@ -163,11 +163,16 @@ def _passes_trial(name: str, device: torch.device, dtype: torch.dtype) -> bool:
     if verdict is None:
         verdict = try_path(name, TrialSetup(device, dtype))
         if verdict.failure:
-            _state.notify(
-                f"The fast path {name} is not used on this device, because {verdict.failure}. "
-                "Its slower plain twin runs instead. `raylm check` tests every path."
-            )
+            give_notice(name, verdict.failure)
     return verdict.failure is None
+
+
+def give_notice(name: str, failure: str) -> None:
+    """Tell the user that a path gives way to its twin."""
+    _state.notify(
+        f"The fast path {name} is not used on this device, because {failure}. "
+        "Its slower plain twin runs instead. `raylm check` tests every path."
+    )
 
 
 def used_paths() -> list[str]:

@@ -73,8 +73,13 @@ def run_trial(make_trial: Callable[[TrialSetup], Trial], setup: TrialSetup) -> V
     error = outcome.exception()
     if error is None:
         return outcome.result()
+    return Verdict(failure=describe_exception(error))
+
+
+def describe_exception(error: BaseException) -> str:
+    """Return the exception as a `Verdict.failure`."""
     message = " ".join(str(error).split())[:MAX_FAILURE_LENGTH]
-    return Verdict(failure=f"it raised {type(error).__name__}: {message}")
+    return f"it raised {type(error).__name__}: {message}"
 
 
 def _compare(make_trial: Callable[[TrialSetup], Trial], setup: TrialSetup) -> Verdict:
