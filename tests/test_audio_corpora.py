@@ -401,3 +401,18 @@ def test_the_stored_data_set_of_version_3_opens_and_its_corpus_still_gives_the_s
     assert speech("tokens.jsonl", prompt_field=["speaker", "text"]).identity == stored.identity
     with pytest.raises(UserError, match=r"prepared without this data\.codec"):
         speech("dataset", codec="codec2:1300")
+
+
+def test_a_speaker_in_the_third_column_is_not_taken_for_the_transcript():
+    write_clips("c/wavs")
+    write("c/metadata.csv", "".join(f"{number}|{word}|{'ab'[number % 2]}\n" for number, word in enumerate(WORDS)))
+    with pytest.raises(UserError, match=r"data\.prompt_field=2"):
+        speech("c")
+    assert prompts(speech("c", prompt_field=2)) == WORDS
+
+
+def test_max_tokens_keeps_recordings_without_text_whole():
+    write_clips("c")
+    first, second, *_ = (row["tokens"] for row in rows(speech("c")))
+    limited = speech("c", max_tokens=len(first) + len(second) + 10)
+    assert [row["tokens"] for row in rows(limited)] == [first, second]

@@ -228,3 +228,11 @@ def test_a_file_that_is_added_later_and_passed_over_is_mentioned(cli):
     write("corpus/late.docx", "")
     result = cli("prepare", *settings)
     assert "late.docx" in result.out and "Preparing" not in result.err
+
+
+@pytest.mark.parametrize("content", ["{}", "[]", '{"splits": 3}'])
+def test_a_dataset_dict_without_splits_is_named(content):
+    write_jsonl("saved/train/a.jsonl", ["one", "two"])
+    Path("saved/dataset_dict.json").write_text(content)
+    with pytest.raises(UserError, match=r"dataset_dict\.json does not list the splits"):
+        prepared("saved")

@@ -41,7 +41,7 @@ class ShardSlicer:
     def apply_limit_and_tails(self, selection: Selection, max_tokens: int | None) -> list[Shard]:
         """The shards that replace the training shards: those of the held-out tails, and what is left to train on."""
         total_tokens = sum(shard.tokens for shard in self.train_shards)
-        if self.train_shards[0].scored_tokens is not None:
+        if self.train_shards[0].scored_tokens is not None or self.vocabulary.codec:
             return self._whole_examples(max_tokens or total_tokens)
         kept_tokens = total_tokens
         if max_tokens and total_tokens > max_tokens:
@@ -63,7 +63,7 @@ class ShardSlicer:
         return tail_shards + self._slice(0, stop, "train")
 
     def _whole_examples(self, max_tokens: int) -> list[Shard]:
-        """The first examples that fit into `max_tokens` together. Examples are never cut here, and have no tails."""
+        """The first examples or recordings that fit into `max_tokens` together. They are not cut, and have no tails."""
         kept = []
         room = max_tokens
         for shard in self.train_shards:

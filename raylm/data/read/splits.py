@@ -89,7 +89,11 @@ def _from_card(subset: cards.Subset, files: ByPath, by_names: bool) -> Splits:
 def _without_card(files: ByPath, listed: ByPath) -> Splits:
     named: dict[str, list[File]] = defaultdict(list)
     if "dataset_dict.json" in listed:
-        names = read_json(listed["dataset_dict.json"])["splits"]
+        listing = read_json(listed["dataset_dict.json"])
+        names = listing.get("splits") if isinstance(listing, dict) else None
+        if not isinstance(names, list):
+            place = listed["dataset_dict.json"].place
+            raise UserError(f"{place} does not list the splits of a saved DatasetDict. Restore it, or remove it.")
         for path, file in files.items():
             folder = path.partition("/")[0]
             if folder in names:

@@ -3,6 +3,7 @@
 The readers in `raylm.data.read.formats` do the reading, so a table may be saved in any way that a table of text may.
 """
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from raylm.errors import UserError
 # Unless the settings name the fields, the first of these that a table has is read.
 SPEECH_FIELDS = ("audio_token", "audio", "file_name", "audio_filepath", "path")
 TEXT_FIELDS = ("text", "text_normalized", "normalized_text", "transcription", "transcript", "sentence")
+_SAMPLED_LINES = 200
 _SPELLED_IDS = re.compile(r"\s*(\[[\d\s,]*\]|\d+([\s,]+\d+)+)\s*")
 
 
@@ -110,13 +112,26 @@ def _as_lj_speech(file: File, reading: Reading, with_text: bool) -> Table | None
     if file.format not in TABLE_FORMATS or reading.field not in (DEFAULT_FIELD, "1") or reading.header:
         return None
     lines = split_lines(text_blocks(Span(file), reading))
-    columns = next((line.count("|") + 1 for line in lines if line.strip()), 0)
+    rows = [line.split("|") for line in itertools.islice(filter(str.strip, lines), _SAMPLED_LINES)]
+    columns = len(rows[0]) if rows else 0
     if columns < 2:
         return None
     reading = replace(reading, field="1", header=False, delimiter="|", quoting=bool(reading.quoting))
     if reading.prompt_fields or not with_text:
         return Table(file, reading)
+    if _third_column_is_a_label(rows):
+        raise UserError(
+            f"The third column of {file.place} repeats for different texts, so it is a speaker or the like, and not LJ "
+            "Speech's normalized text. Name the columns of the prompt, as in data.prompt_field=2 or [3,2]."
+        )
     return Table(file, replace(reading, prompt_fields=("2", "3")[: columns - 1]), takes_last_text=True)
+
+
+def _third_column_is_a_label(rows: Sequence[Sequence[str]]) -> bool:
+    filled = [row for row in rows if len(row) > 2 and row[2].strip()]
+    texts = {row[1] for row in filled}
+    labels = {row[2].strip() for row in filled}
+    return 0 < 2 * len(labels) <= len(texts)
 
 
 def _first_present(fields: Sequence[str], file: File, reading: Reading) -> str | None:
