@@ -24,7 +24,8 @@ raylm recipes gpt-tiny > mine.yaml
 raylm plan mine.yaml optim.lr=2e-3 train.tokens=1e7 "optim.betas=[0.9, 0.99]"
 ```
 
-An unknown key is an error that suggests the nearest one. `null` unsets a key. An override of `train.steps`,
+An unknown key is an error that suggests the nearest one. An override that has no effect, such as `optim.momentum` with
+AdamW, gets a warning. `null` unsets a key. An override of `train.steps`,
 `train.tokens`, `train.epochs` or `train.flops` replaces the recipe's length. Relative paths start at the
 current folder.
 

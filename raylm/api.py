@@ -18,6 +18,8 @@ from raylm.data.build.cache_root import cache_root
 from raylm.errors import UserError
 from raylm.settings import gpus
 from raylm.settings import recipe as recipes
+from raylm.settings.config import Config
+from raylm.settings.idle import warn_of_idle
 from raylm.settings.recipe import DEFAULT, Override, Recipe
 from raylm.storage import Place, storage_root
 
@@ -41,12 +43,18 @@ _REPORT_MARKER = "· raylm</title>".encode()  # Every report contains this, so i
 _CHECKED_WITHOUT_RECIPE = ("cluster.", "run.dir", "data.cache_dir", "train.precision", "train.compile")
 
 
+def _load(recipe: Recipe, overrides: Sequence[Override]) -> Config:
+    config = recipes.load(recipe, *overrides)
+    warn_of_idle(config, given=recipes.parse(overrides, quietly=True))
+    return config
+
+
 def prepare(recipe: Recipe = DEFAULT, *overrides: Override) -> Dataset:
     """Tokenize and pack the recipe's corpus, and return the data set. If the cache already has it, it is reused.
 
     `pretrain` does this by itself. Call `prepare` to do it ahead of time, or to inspect the data.
     """
-    config = recipes.load(recipe, *overrides)
+    config = _load(recipe, overrides)
     from raylm.cluster.session import Cluster
     from raylm.data.build.early_check import check_examples
     from raylm.drivers.jobs import JobBuilder
@@ -89,7 +97,7 @@ def pretrain(recipe: Recipe = DEFAULT, *overrides: Override) -> Run:
         Stopped: The run was asked to stop, by Ctrl-C, SIGTERM or `stop`.
         Diverged: The loss or the gradient stopped being finite.
     """
-    config = recipes.load(recipe, *overrides)
+    config = _load(recipe, overrides)
     from raylm.drivers import earlier_runs, pretraining
 
     config = earlier_runs.settings_as_begun(recipe, overrides, config)
@@ -105,7 +113,7 @@ def plan(recipe: Recipe = DEFAULT, *overrides: Override, gpu: str | None = None,
         gpu: A GPU's name, such as "H100". The plan then says whether the run fits it, and how long it takes.
         mfu: The fraction of the GPU's peak speed to assume for the time. The default is 0.4.
     """
-    config = recipes.load(recipe, *overrides)
+    config = _load(recipe, overrides)
     named_gpu = None if gpu is None else gpus.named(gpu)
     if mfu is not None and (named_gpu is None or not 0 < mfu <= 1):
         raise UserError(f"The MFU of {mfu} must be a fraction between 0 and 1, and it needs a GPU, such as --gpu H100.")

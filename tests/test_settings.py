@@ -7,9 +7,10 @@ import pytest
 
 import raylm
 from raylm.drivers import earlier_runs
+from raylm.drivers.jobs import JobBuilder
 from raylm.errors import UserError
 from raylm.settings import recipe
-from tests.support import sentences, write_jsonl
+from tests.support import ROOT, sentences, write_jsonl
 
 
 def load(text, *overrides, name="mine.yaml"):
@@ -141,3 +142,39 @@ def test_a_run_that_began_with_a_misread_recipe_keeps_its_settings(capsys):
     train = earlier_runs.settings_as_begun("mine.yaml", [], today).train
     assert (train.steps, train.seed) == (8, 0)
     assert "goes on with the settings that it began with" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("gpt-tiny optim.name=adamw optim.momentum=0.5", "optim.name=adamw"),
+        ("gpt-tiny optim.name=sgd optim.muon_lr_scale=2", "optim.name=sgd"),
+        ("gpt-tiny optim.name=sgd optim.eps=1e-6", "optim.name=sgd"),
+        ("gpt-tiny optim.schedule=cosine optim.decay=0.5", "optim.schedule=cosine"),
+        ("gpt-tiny optim.schedule=constant optim.final_lr_scale=0", "optim.schedule=constant"),
+        ("gpt-tiny data.tokenizer=byte data.vocab_size=500", "data.tokenizer=byte"),
+        ("gpt-tiny train.init_from=org/model data.tokenizer_sample=10k", "train.init_from=org/model"),
+        ("rwkv7-speech data.vocab_size=500", "data.codec=codec2"),
+        ("rwkv7-speech data.stride=8", "data.codec=codec2"),
+        ("denoiser-tiny data.stride=8", "model.family=denoiser"),
+        ("gpt-tiny optim.name=muon optim.momentum=0.5 optim.eps=1e-6 data.stride=8 data.vocab_size=500", None),
+        ("gpt-tiny data.tokenizer=none data.vocab_size=500", None),
+        ("gpt-tiny data.tokenizer=byte data.vocab_size=null", None),
+        ("gpt-tiny data.tokenizer=byte optim.name=adamw", None),  # What the recipe itself holds does not count.
+    ],
+)
+def test_an_override_without_effect_gets_a_warning(cli, words, cause):
+    *_, last = words.split()
+    warnings = cli("pretrain", *words.split(), "data.path=absent", "cluster.workers=0", "eval.limit=1").err
+    if cause:
+        assert f"Warning: {last.partition('=')[0]} has no effect with {cause}" in warnings
+    else:
+        assert "Warning" not in warnings
+
+
+def test_a_key_that_a_users_family_never_reads_gets_a_warning(workshop, capsys):
+    family = f"{ROOT}/tests/stored/own_family.py:Own"
+    JobBuilder.of(workshop.config(family, {"model.width": 16, "model.mask_documents": True})).check()
+    warnings = capsys.readouterr().err
+    assert "model.mask_documents has no effect unless" in warnings
+    assert "model.width" not in warnings

@@ -90,7 +90,6 @@ class JobBuilder:
         if self.sources:
             own_code.check(self.config, self.blueprint(_PLACEHOLDER_VOCABULARY))
         if self.origin:
-            continuing.warn_of_shorter_sequences(self.config, self.origin)
             continuing.warn_of_unknown_codec(self.config, self.origin)
         if self.config.run.dir:
             run = Run(Place.of(self.config.run.dir))
@@ -120,6 +119,8 @@ class JobBuilder:
         if self.origin and self.config.train.resume_from:
             earlier |= as_begun.identities_of_model(self.origin.provenance)
         dataset = as_begun.prepare_as_begun(self.config.data, mapper, self.tokenizer, earlier)
+        if self.origin:
+            continuing.warn_of_shorter_sequences(self.config, self.origin, dataset)
         return self._with_chunk_counts(dataset, mapper)
 
     def prepare_as_first_release(self, mapper: Mapper) -> Dataset:
