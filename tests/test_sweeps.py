@@ -28,6 +28,7 @@ from raylm.drivers.sweep.trial import PointRunner
 from raylm.errors import RaylmError, Stopped, StorageError, UserError
 from raylm.settings import space
 from raylm.storage import Place
+from raylm.storage.lock import LeaseLost
 from raylm.training.step import TrainStep
 from tests.clusters import Command, Gates, raylm_command
 from tests.stored.misread import write_corpus
@@ -203,6 +204,32 @@ def test_a_search_over_tokenizers_ranks_by_bits_per_byte(workshop):
     assert metric("gpt") == "val/bits_per_byte"
     with pytest.raises(UserError, match="cannot compare"):
         metric("denoiser")
+
+
+@pytest.mark.parametrize(
+    ("search", "is_fair"),
+    [
+        ({"data.seq_len": [64, 24]}, True),
+        ({"data.seq_len": [64, 12]}, False),
+        ({"data.seq_len": {"integer": [12, 64]}}, False),
+        ({"data.tokenizer": ["char", "byte"]}, False),
+        ({"optim.lr": [0.1, 0.2]}, True),
+    ],
+)
+def test_a_search_that_would_cut_examples_at_different_places_is_refused(workshop, search, is_fair):
+    """Each example has about 14 characters, and 24 bytes."""
+    records = [{"q": f"{number}:", "text": "é" * 10} for number in range(100, 160)]
+    Path("pairs.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    seq_len = 12 if "optim.lr" in search else 16
+    changes = {"data.path": "pairs.jsonl", "data.prompt_field": "q", "data.seq_len": seq_len}
+    loaded = space.load(space_file(workshop, search, changes=changes))
+    datasets = Datasets()
+    datasets.prepare_all(loaded, map)
+    if is_fair:
+        assert datasets.with_comparable_metric(loaded).metric == "val/loss"
+    else:
+        with pytest.raises(UserError, match="would not be scored on the same text"):
+            datasets.with_comparable_metric(loaded)
 
 
 def test_optuna_learns_from_the_sweep_folder(workshop):
@@ -434,6 +461,30 @@ def test_a_misspelt_metric_of_an_own_family_costs_one_trial_which_is_kept(worksh
     assert frame["val/accuracy"].is_monotonic_decreasing
     assert report.stat().st_mtime_ns == written_at
     assert "metric was val/accuracy" in cli("sweep", file, "run.dir=out").err
+
+
+@pytest.mark.parametrize(("optimizers", "is_idle"), [({}, True), ({"optim.name": ["adamw", "sgd"]}, False)])
+def test_a_searched_key_without_effect_gets_a_warning(workshop, without_ray, cli, optimizers, is_idle):
+    file = space_file(workshop, {"optim.momentum": [0.8, 0.9]} | optimizers, changes=SHORT)
+    result = cli("sweep", file, "run.dir=out", "sweep.trials=1")
+    assert result.status == 0
+    assert result.err.count("optim.momentum has no effect with optim.name=adamw") == is_idle
+
+
+@pytest.mark.slow
+def test_a_sweep_that_lost_its_lease_leaves_the_record_to_its_successor(workshop, without_ray, monkeypatch, s3):
+    place = Place.of(s3("taken-over"))
+
+    def tune_after_a_takeover(search, cluster, **options):
+        search.next_point(0)
+        (place / "sweep.json").write(b"theirs")
+        (place / ".lock").write_json((place / ".lock").read_json() | {"token": "theirs"})
+        search.on_crash(0)
+
+    monkeypatch.setattr(tuning, "tune", tune_after_a_takeover)
+    with pytest.raises(LeaseLost):
+        raylm.sweep(space_file(workshop, {"optim.lr": [0.01]}), f"run.dir={s3('taken-over')}")
+    assert (place / "sweep.json").read() == b"theirs"
 
 
 def failing_with(error):

@@ -69,6 +69,16 @@ def fitting_for(dataset: Dataset, config: Config, source: str) -> Fitting:
     return Fitting(config.data.seq_len, start_id=None if is_chat else config.model.document_start_id())
 
 
+def overlong_examples(dataset: Dataset, config: Config, split: str) -> int:
+    """Return how many examples of a split `data.seq_len` cuts or leaves out."""
+    total = 0
+    for source in dataset.example_kinds:
+        by_hash = chunk_counts(dataset, fitting_for(dataset, config, source))
+        counts = [ExampleCounts(*by_hash[shard.hash]) for shard in dataset.shards_of(split, source)]
+        total += sum(shard.cut + shard.left_out for shard in counts)
+    return total
+
+
 def with_length_counts(dataset: Dataset, config: Config, mapper: Callable[[Any, Any], Iterable[Any]] = map) -> Dataset:
     """The data set, with the numbers of examples that are too long for this run among its counts."""
     cut = 0

@@ -53,7 +53,7 @@ def compare(study: Study, dry_run: bool = False) -> Comparison:
             # Another command may have changed the folder before the lock was taken.
             schedule = _plan(study, lineup, ComparisonFolder.open(place, identity))
             _begin(schedule.folder, lineup)
-            with schedule.folder.attempt.recording_end(fence):
+            with schedule.folder.attempt.recording_end(fence), fence.guarding():
                 comparison = _train_and_analyse(study, lineup, schedule, cluster, stop)
                 unfinished = [work.trial.name for work in schedule.unfinished()]
                 if unfinished:

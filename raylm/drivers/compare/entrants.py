@@ -7,10 +7,8 @@ from functools import cached_property
 from raylm.artifacts.attempt import describe_error
 from raylm.artifacts.run import DATA_KEY
 from raylm.artifacts.sweep_folder import MAX_HARMLESS_LOSS
-from raylm.data.chunk_counts import chunk_counts
 from raylm.data.dataset import HELD_OUT_SPLITS, Dataset
-from raylm.data.example_rows import ExampleCounts
-from raylm.data.loader import BatchLoader, check_size, fitting_for
+from raylm.data.loader import BatchLoader, check_size, overlong_examples
 from raylm.data.mapper import Mapper
 from raylm.drivers import micro_batching
 from raylm.drivers.compare.imports import hashes_of_imports
@@ -52,12 +50,7 @@ class Entrant:
     @cached_property
     def overlong_test_examples(self) -> int:
         """How many examples of the test split `data.seq_len` cuts or leaves out."""
-        total = 0
-        for source in self.dataset.example_kinds:
-            by_hash = chunk_counts(self.dataset, fitting_for(self.dataset, self.config, source))
-            counts = [ExampleCounts(*by_hash[shard.hash]) for shard in self.dataset.shards_of("test", source)]
-            total += sum(shard.cut + shard.left_out for shard in counts)
-        return total
+        return overlong_examples(self.dataset, self.config, "test")
 
 
 @dataclass

@@ -11,14 +11,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from raylm.data.dataset import Dataset
+from raylm.data.loader import overlong_examples
 from raylm.data.mapper import Mapper
 from raylm.drivers.continuing import ORIGIN_KEYS
 from raylm.drivers.jobs import JobBuilder
 from raylm.drivers.sweep.metric_names import BITS_PER_BYTE
 from raylm.errors import UserError
+from raylm.settings import recipe
+from raylm.settings.section import parse_number
 from raylm.settings.space import Point, Space
 from raylm.storage import Place
-from raylm.terminal import say
+from raylm.terminal import plural, say
 
 _LOADING_SETTINGS = {"seq_len", "stride", "seed"}  # These change how a dataset is read, but not what is prepared.
 _MAX_INVALID_POINTS = 1000  # After this many with the same data settings, those are taken to be invalid themselves.
@@ -104,6 +107,9 @@ class Datasets:
 
         tokenizers = {_tokenizer_hash(dataset) for dataset in self.prepared.values()}
         tokenizers_differ = len(tokenizers) > 1 or any(key in space.search for key in _TOKENIZER_SETTINGS)
+        if metric.startswith("val/") and (tokenizers_differ or "data.seq_len" in space.search):
+            self._check_examples_fit(space)
+
         ignores_tokenizer = metric == BITS_PER_BYTE or metric.startswith(("perf/", "tasks/"))
         if not tokenizers_differ or ignores_tokenizer:
             return space
@@ -117,6 +123,24 @@ class Datasets:
             )
         say(f"The trials' tokenizers differ, so they are ranked by {BITS_PER_BYTE}.")
         return replace(space, metric=BITS_PER_BYTE)
+
+    def _check_examples_fit(self, space: Space) -> None:
+        """An example that is too long is cut, and each tokenizer and each length would cut it at another place."""
+        lengths = space.search.get("data.seq_len")
+        shortest = {}
+        if lengths:
+            shortest["data.seq_len"] = min(int(parse_number(it)) for it in lengths.listed or lengths.bounds or ())
+
+        for builder, dataset in zip(self.builders, self.prepared.values(), strict=True):
+            if not dataset.example_kinds:
+                continue
+            config = recipe.load(builder.config, shortest, {"data.stride": None})
+            overlong = overlong_examples(dataset, config, "validation")
+            if overlong:
+                raise UserError(
+                    f"data.seq_len={config.data.seq_len} is too short for {plural(overlong, 'validation example')}, "
+                    "so the trials would not be scored on the same text. Raise it, or rank them by a task's score."
+                )
 
 
 def _shapes_dataset(key: str) -> bool:

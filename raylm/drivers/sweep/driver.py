@@ -24,6 +24,7 @@ from raylm.drivers.trackers.tracking import check_installed
 from raylm.errors import Stopped
 from raylm.settings import recipe
 from raylm.settings.config import seconds_in
+from raylm.settings.idle import warn_of_idle
 from raylm.settings.space import Space
 from raylm.storage import Place, digest, storage_root
 from raylm.terminal import facts, plural, say
@@ -35,6 +36,7 @@ _DIGEST_CHARACTERS = 8  # How much of the identity's hash goes into a default fo
 def sweep(space: Space) -> SweepFolder:
     """Run the trials that have not ended yet. Raise `Stopped` if asked to stop, or `RaylmError` if none completes."""
     base = recipe.load(space.base, trial_settings(space.base))
+    warn_of_idle(base, given=[*space.changes, *space.search], searched=space.search)
     check_tasks(base.eval)
     if JobBuilder.of(base).sources:
         # Find mistakes in the user's own family now. `run.dir` is left out because it names a sweep, not a run.
@@ -61,7 +63,7 @@ def sweep(space: Space) -> SweepFolder:
         with locked_until_stopped(place, stop) as fence:
             folder = SweepFolder.open(place, identity, metric=space.metric, sign=space.sign)
             folder.attempt.begin(datasets.paths, trials=max(space.size, len(folder.points())) * space.sweep.seeds)
-            with folder.attempt.recording_end(fence):
+            with folder.attempt.recording_end(fence), fence.guarding():
                 display.announce_start(space, folder)
                 measure_lost_text(space, folder, datasets)
                 why_unfinished = _run_trials(space, folder, datasets, cluster, stop)
