@@ -36,7 +36,7 @@ class Trial:
 
     name: str  # Also the name of its run folder.
     role: Role
-    model: str  # A hash of its candidate's code, settings and data.
+    fingerprint: str  # A hash of its candidate's code, settings and data.
     steps: int
     lr: float
     seed: int  # It is added to `train.seed` and `data.seed`. The search has 0, and the fresh seeds count from 1.

@@ -28,7 +28,7 @@ class Display:
         found = evidence.collect(self.study, self.lineup, self.schedule)
         facts({"Folder": self.schedule.folder.place}, console)
         console.print("All candidates get the same data, tokenizer, context and held-out text:")
-        lines = {**found.levelled, "Rates chosen on": found.search_text, "Scored on": found.held_out}
+        lines = {**found.levelled, "Rates chosen on": found.search_text, "Scored on": found.test_text}
         facts({f"  {name}": value for name, value in lines.items()}, console)
 
         header = ["candidate", "parameters", "FLOPs a token", "budget", "steps", "epochs"]
@@ -94,7 +94,8 @@ class Display:
         if trial.status == "failed":
             outcome = "failed"
             self._warn_once(
-                f"{cell.entrant.variant} failed in {trial.name}: {trial.reason}", about=f"{trial.model} {trial.reason}"
+                f"{cell.entrant.variant} failed in {trial.name}: {trial.reason}",
+                about=f"{trial.fingerprint} {trial.reason}",
             )
         elif trial.status == "diverged" or trial.score is None:
             outcome = "diverged"

@@ -38,7 +38,7 @@ def collect(study: Study, lineup: Lineup, schedule: Schedule) -> Evidence:
         failures=failures,
         data=f"{_corpus(study)} ({short(dataset.totals('train')['tokens'])} tokens)",
         search_text=f"up to {plural(rows, 'sequence')} of the validation split ({_extent(dataset, 'validation')})",
-        held_out=f"the test split ({_extent(dataset, 'test')})",
+        test_text=f"the test split ({_extent(dataset, 'test')})",
         levelled=levelled(study, lineup),
         parameter_counting="all parameters, including the embeddings and the output matrix",
         notes=[*cautions(schedule), *_notes_on_runs(schedule), *_notes_on_scores(schedule)],

@@ -67,11 +67,11 @@ class Schedule:
 
     def update(self) -> None:
         """Derive the cells again. Call this whenever a trial has ended."""
-        leaks_by_model = {trial.model: trial.leak for trial in self.folder.by_key.values() if trial.leak}
+        leak_of = {trial.fingerprint: trial.leak for trial in self.folder.by_key.values() if trial.leak}
         self.leaks = {
-            entrant.variant.candidate: leaks_by_model[entrant.fingerprint]
+            entrant.variant.candidate: leak_of[entrant.fingerprint]
             for entrant in self.entrants
-            if entrant.fingerprint in leaks_by_model
+            if entrant.fingerprint in leak_of
         }
         self.work = {}
         entrants = [entrant for entrant in self.entrants if entrant.variant.candidate not in self.leaks]
@@ -109,12 +109,13 @@ class Schedule:
 
     def _trial(self, cell: Cell, role: Role, steps: int, lr: float, seed: int = 0) -> Trial:
         """Return the folder's trial with these values, which is added if it is new."""
-        model = cell.entrant.fingerprint
+        fingerprint = cell.entrant.fingerprint
         # A step takes as long at any rate, and an entrant is timed only once.
-        key = digest([model, role] if role == "timing" else [model, role, steps, lr, seed])[:_KEY_DIGITS]
+        values = [] if role == "timing" else [steps, lr, seed]
+        key = digest([fingerprint, role, *values])[:_KEY_DIGITS]
         if key not in self.folder.by_key:
             name = _name(cell, role, lr, seed, key)
-            self.folder.by_key[key] = Trial(name, role=role, model=model, steps=steps, lr=lr, seed=seed)
+            self.folder.by_key[key] = Trial(name, role=role, fingerprint=fingerprint, steps=steps, lr=lr, seed=seed)
         trial = self.folder.by_key[key]
         self.work.setdefault(key, Work(trial, cell))
         return trial
@@ -144,7 +145,8 @@ class Schedule:
         twins = [
             other
             for key, other in self.folder.by_key.items()
-            if (other.model, other.role, other.lr, other.seed) == (trial.model, trial.role, trial.lr, trial.seed)
+            if other.fingerprint == trial.fingerprint
+            and (other.role, other.lr, other.seed) == (trial.role, trial.lr, trial.seed)
             and other.steps < trial.steps
             and 0 < (decay_start(optim, other.steps) or 0) < other.steps
             and (other.status == "completed" or (other.status == "unfinished" and key in self.work))

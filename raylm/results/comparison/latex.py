@@ -106,7 +106,7 @@ def _power_of_ten(number: float) -> str:
 
 def _caption(comparison: Comparison) -> str:
     cells = comparison.cells
-    sentences = [r"Bits per byte on held-out text (lower is better): the mean over seeds, with its 95\% interval."]
+    sentences = [r"Held-out bits per byte (lower is better): the mean over seeds, with its 95\% interval."]
     if any(_beats_all(comparison, cell) for cell in cells):
         sentences.append("Bold marks a model that beats each other model at its budget, allowing for all comparisons.")
     if any(cell.is_bound for cell in cells):

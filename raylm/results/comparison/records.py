@@ -68,7 +68,7 @@ class Evidence:
     path: str | None = None  # The comparison's folder.
     data: str = ""  # The training data, such as "corpus/ (1.1M tokens)".
     search_text: str = ""  # The text that chose the learning rates.
-    held_out: str = ""  # The text on which the runs were scored.
+    test_text: str = ""  # The text on which the runs were scored.
     levelled: Mapping[str, str] = field(default_factory=dict)  # Each setting that was made equal, and a word on it.
     parameter_counting: str = "all trainable parameters, including the embeddings"
     notes: Sequence[str] = ()  # Further warnings, as sentences. They are shown beside the verdicts.

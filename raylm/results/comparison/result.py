@@ -74,7 +74,7 @@ class Comparison:
             "budget_unit": evidence.unit,
             "data": evidence.data,
             "search_text": evidence.search_text,
-            "held_out": evidence.held_out,
+            "test_text": evidence.test_text,
             "levelled": evidence.levelled,
             "parameter_counting": evidence.parameter_counting,
             "results": self._cell_rows(self.cells),

@@ -54,6 +54,8 @@ data:
   max_tokens: null
   tokenizer: byte
   vocab_size: null
+  codec: null
+  transcripts: null
   tokenizer_sample: 32000000
   seq_len: 16
   stride: null
