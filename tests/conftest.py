@@ -2,10 +2,14 @@
 
 import atexit
 import os
+import runpy
 import shutil
 import sys
 import tempfile
 from pathlib import Path
+
+_startup = Path(__file__).parent / "startup"
+runpy.run_path(str(_startup / "sitecustomize.py"))
 
 _home = Path(tempfile.mkdtemp(prefix="raylm-home-"))
 atexit.register(shutil.rmtree, _home, ignore_errors=True)
@@ -17,6 +21,7 @@ for _name in [name for name in os.environ if name.startswith(("AWS_", "RAY_", "W
 os.environ.update(
     HOME=str(_home),
     PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    PYTHONPATH=os.pathsep.join(filter(None, [str(_startup), os.environ.get("PYTHONPATH")])),
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_worker_niceness="0",
