@@ -11,7 +11,7 @@ demo: .venv/has-raylm  ## Train gpt-tiny on the built-in corpus through Ray, the
 test: lint  ## Run every check and test, with real Ray processes.
 	$(BIN)/pytest -n 2 --dist loadgroup
 
-quick: .venv/has-test-tools  ## Run the tests that need no Ray, compiler or download.
+quick: .venv/has-test-tools  ## Run the short tests, which need no Ray, compiler or download.
 	$(BIN)/pytest -n 2 -m "not ray and not slow"
 
 lint: .venv/has-test-tools  ## Check style, types and the layers of imports.

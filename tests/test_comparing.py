@@ -391,6 +391,7 @@ def test_a_comparison_that_is_left_without_a_point_fails(tune, cli):
     assert raylm.status("out")[0]["status"] == "crashed"
 
 
+@pytest.mark.slow
 def test_a_stop_a_crash_a_full_disk_and_a_deleted_origin_change_no_score(tune):
     arguments = ["small.yaml", LEAST, {"compare.flops": [2e7, 6e7]}]
     unbroken = raylm.compare(*arguments, "run.dir=unbroken")

@@ -69,6 +69,7 @@ def test_very_unequal_sequences_are_weighted_by_their_targets(workshop, family):
     assert outcomes[1] == pytest.approx(outcomes[0]) and outcomes[2] == pytest.approx(outcomes[0])
 
 
+@pytest.mark.slow
 @every_family
 def test_evaluation_and_sampling_change_no_training_state(workshop, family):
     run = workshop.train(family, {"train.eval_every": 2, "train.sample_every": 3, "train.eval_at_start": True})
@@ -76,6 +77,7 @@ def test_evaluation_and_sampling_change_no_training_state(workshop, family):
     assert len(run.samples_file.read().splitlines()) == 2
 
 
+@pytest.mark.slow
 @every_family
 def test_recomputation_changes_nothing(workshop, family):
     changes = FP64 | {"train.steps": 4}

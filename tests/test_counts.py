@@ -41,6 +41,7 @@ def test_an_update_on_a_gpu_has_one_host_read(workshop, family, changes):
     assert found.host_reads == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes"), [*((family, {}) for family in FAMILIES), ("gpt", {"train.recompute": True})]
 )

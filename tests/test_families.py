@@ -84,6 +84,7 @@ class TestGPT:
 
 
 class TestMoE:
+    @pytest.mark.slow
     def test_rotation_trains_one_expert_and_leaves_the_others_bit_identical(self, workshop):
         run = workshop.train("moe", {"train.checkpoint_every": 3, "train.keep_checkpoints": 9}, workers=2)
         assert column(run, "moe/active_expert") == [0, 0, 0, 1, 1, 1, 2, 2, 2, 0, 0, 0]
@@ -95,6 +96,7 @@ class TestMoE:
         assert [state[f"blocks.1.mlp.routed.{n}.up.weight/step"] for n in range(3)] == [6, 3, 3]
         assert run.report["val"]["active_expert_loss"] != run.report["val"]["loss"]
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("rotation_steps", [0, 2])
     def test_experts_without_tokens_hang_nothing(self, workshop, rotation_steps):
         """Each worker has four tokens, in two micro-batches."""
@@ -149,6 +151,7 @@ class TestDenoiser:
         assert (self.masks(suffix_share=0.3).diff() >= 0).all(1).double().mean() == pytest.approx(0.3, abs=0.08)
         assert (self.masks(suffix_share=0, mask_rate_min=0, mask_rate_max=0).sum(1) == 1).all()
 
+    @pytest.mark.slow
     def test_validation_masks_depend_on_nothing_but_the_row(self, workshop):
         usual = workshop.trained("denoiser").report["val"]
         changes = {"train.seed": 5, "train.micro_batch_size": 3, "model.mask_rate_max": 0.2, "train.steps": 1}
@@ -252,6 +255,7 @@ class TestSRCN:
     def test_the_first_motor_column_is_found_as_the_original_does(self):
         assert random_model("srcn", columns=250, neurons=1).first_motor == 114
 
+    @pytest.mark.slow
     def test_each_window_is_an_update_and_every_rows_threshold_is_kept(self, workshop):
         run = workshop.trained("srcn", workers=2)
         last = run.checkpoints.of(12).place
@@ -315,6 +319,7 @@ class Net(nn.Module):
     def source(self):
         Path("mine.py").write_text(self.SOURCE)
 
+    @pytest.mark.slow
     def test_it_reaches_workers_and_model_folders_by_itself(self, workshop):
         run = workshop.train("mine.py:Net", {"model.width": "12"}, workers=2)
         assert_same_weights(run.final, workshop.train("mine.py:Net", {"model.width": 12}).final, 1e-5)

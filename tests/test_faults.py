@@ -57,6 +57,7 @@ def test_best_is_restored_from_a_checkpoint_that_pruning_spares(workshop, overfi
     assert_same_weights(run.best, run.checkpoints.of(4).place.path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [100, 30_000, 100_000], ids=["metrics", "weights", "optimizer"])
 def test_disk_use_is_bounded_and_a_full_disk_leaves_the_last_checkpoint(workshop, room):
     """The kernel refuses the writes, by a limit on the size of files."""
@@ -256,6 +257,7 @@ class Disturbed(GPT):
     return {"model.family": "disturbed.py:Disturbed", "run.dir": "out", "data.cache_dir": "cache"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "workers"), [(5, 1), (7, 1), (11, 1), (5, 2)])
 def test_a_run_folder_that_is_moved_gets_its_checkpoint_where_it_went(workshop, step, workers):
     changes = disturbed(step, "os.rename('./out', './moved')")
@@ -280,6 +282,7 @@ def test_training_outlives_a_deleted_cache(workshop, cli):
     assert results(Run(Place.of("out"))) == results(workshop.trained())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_shards_that_vanish_before_they_are_mapped_end_the_run_with_a_checkpoint(workshop, workers):
     changes = disturbed(1, "shutil.rmtree('./cache')")

@@ -57,6 +57,7 @@ def test_the_tuned_paths_stay_near_the_cpus_losses(workshop, family, tuning):
     assert min(column(run, "perf/peak_memory_bytes")) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_gpus_under_nccl_equal_one(workshop, family):
     if torch.cuda.device_count() < 2:

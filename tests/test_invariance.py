@@ -63,6 +63,7 @@ def assert_same_run(one, other):
         assert ours == pytest.approx(theirs, abs=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_workers_restarts_and_micro_batches_change_only_rounding(workshop, family):
     changes = SHORT | {"train.log_layer_norms": True}
@@ -158,6 +159,7 @@ def test_a_family_too_large_to_try_gets_fixed_micro_batches(workshop, monkeypatc
     assert workshop.job(own("Plain")).depends_on_micro_batches
 
 
+@pytest.mark.slow
 def test_an_own_family_with_dropout_is_the_same_on_any_workers(workshop):
     family = own("Plain")
     changes = SHORT | {"model.dropout": 0.3, "train.batch_size": 11}

@@ -229,6 +229,7 @@ class FailingFile(io.FileIO):
         return super().readinto(target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [OSError(errno.EIO, "Input/output error"), KeyboardInterrupt()], ids=repr)
 @settings(max_examples=25)
 @given(failures=st.lists(st.integers(0, 90), min_size=1, max_size=3))

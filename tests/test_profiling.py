@@ -18,6 +18,7 @@ def traced_names(run, name):
     return [event.get("name") for event in json.loads((run.place / "profile" / name).read())["traceEvents"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_trace_holds_its_steps_and_changes_no_result(workshop, workers):
     plain = workshop.trained(workers=workers)

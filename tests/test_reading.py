@@ -199,6 +199,7 @@ def test_nested_fields():
     assert read("a.parquet", as_table("parquet", [{"body": "y"}], "meta"), field="meta.body") == ["y"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.json"])
 def test_a_line_of_50_mb(name):
     texts = ["short", "word " * 10_000_000, "last"]

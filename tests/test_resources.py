@@ -175,6 +175,7 @@ def test_saving_rays_log_does_not_wait_for_a_store_that_is_out(monkeypatch):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [("raylm.cluster.supervisor", {"torch"}), ("raylm.cluster.mailbox, raylm.training.events", {"torch", "pandas"})],

@@ -268,6 +268,7 @@ def lease_of(host, clock_offset=0):
     return {"token": "theirs", "host": host, "pid": 2**22 + 1, "renewed": time.time() + clock_offset}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("host", "clock_offset"), [(socket.gethostname(), 0), ("another", 3600)])
 def test_a_dead_holders_lease_is_taken_whatever_its_clock_said(s3, short_leases, host, clock_offset):
     folder = Place.of(s3(f"locks/dead-{clock_offset}"))
@@ -306,6 +307,7 @@ def test_a_live_holders_lease_is_left_alone_even_if_its_clock_is_an_hour_behind(
     renewal.join()
 
 
+@pytest.mark.slow
 def test_a_holder_that_was_replaced_writes_nothing_more(workshop, s3, short_leases):
     job = workshop.job(changes={"run.dir": s3("locks/replaced")})
     lease = job.run.place / lock.LOCK
@@ -339,6 +341,7 @@ def test_rays_own_result_opens_a_run_whose_checkpoints_were_pruned(workshop):
     assert result.metrics == run.metrics[-1]
 
 
+@pytest.mark.slow
 def test_a_wrong_endpoint_is_not_waited_for_because_its_buckets_namesake_answered(s3, monkeypatch):
     reachable = Place.of(s3("file"))
     assert not reachable.exists()

@@ -49,6 +49,7 @@ def whole_shards_fetched(proxy):
     return [it.path for it in proxy.requests if it.method == "GET" and "/train/" in it.path and it.response_bytes > 200]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt", "denoiser"])
 def test_an_epoch_through_a_small_cache_equals_one_from_the_disk(
     workshop, many_shards, proxy, node, monkeypatch, family

@@ -381,6 +381,7 @@ def test_asha_stops_a_trial_for_lagging_behind_one_of_an_earlier_start(workshop,
     assert list(frame["steps"]) == [12, 12, 4]  # The first evaluation is at step 4.
 
 
+@pytest.mark.slow
 def test_a_time_budget_interrupts_a_trial_and_the_next_start_resumes_it(workshop, without_ray, monkeypatch, capsys):
     gates = Gates(6)
 
@@ -410,6 +411,7 @@ def test_a_time_budget_interrupts_a_trial_and_the_next_start_resumes_it(workshop
     assert column(run, "step") == list(range(1, 13))
 
 
+@pytest.mark.slow
 def test_an_optuna_sweep_tries_the_same_points_with_and_without_a_resume(workshop, without_ray):
     search = {"optim.lr": {"log_uniform": [1e-5, 1e-2]}, "model.layers": {"choice": [1, 2]}}
     file = space_file(workshop, search, changes={"train.steps": 3}, sweep={"method": "optuna", "trials": 7})

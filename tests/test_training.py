@@ -17,6 +17,7 @@ from raylm.training.schedule import lr_scale
 from tests.support import assert_same_weights, checkpoint_tensors, column, results, sentences, weights, write_jsonl
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [2, 3])
 def test_the_number_of_workers_changes_only_rounding(workshop, workers):
     alone, several = workshop.trained(), workshop.trained(workers=workers)
@@ -26,11 +27,13 @@ def test_the_number_of_workers_changes_only_rounding(workshop, workers):
     assert several.report["workers"] == workers
 
 
+@pytest.mark.slow
 def test_a_worker_without_a_micro_batch_adds_nothing(workshop):
     changes = {"train.micro_batch_size": 4, "optim.name": "sgd"}
     assert_same_weights(workshop.train(changes=changes, workers=3).final, workshop.train(changes=changes).final, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "stop_at"), [(1, 9), (1, 10), (3, 9)])
 def test_a_resume_near_an_epochs_end_is_bit_exact(workshop, workers, stop_at):
     """100 rows, three epochs, stopped at row 90 and exactly at the epoch's end."""
@@ -44,6 +47,7 @@ def test_a_resume_near_an_epochs_end_is_bit_exact(workshop, workers, stop_at):
     assert results(run) == results(unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt", "denoiser"])
 def test_a_run_goes_on_at_other_worker_counts(workshop, family):
     changes = {"train.batch_size": 12}
@@ -53,6 +57,7 @@ def test_a_run_goes_on_at_other_worker_counts(workshop, family):
     assert column(run) == pytest.approx(column(workshop.train(family, changes)), abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [7, 2])
 def test_validation_counts_each_row_once_at_any_worker_count(workshop, rows):
     Path("held.txt").write_text("x" * (rows * 24 - 5))
@@ -62,7 +67,8 @@ def test_validation_counts_each_row_once_at_any_worker_count(workshop, rows):
     assert [report["loss"] for report in reports] == pytest.approx([reports[0]["loss"]] * 3, abs=1e-5)
 
 
-@pytest.mark.parametrize("workers", [2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [2, 4])
 def test_inputs_of_very_unequal_size_keep_the_workers_in_step(workshop, workers):
     paths = [write_jsonl(f"{count}.jsonl", sentences(count, seed=count)) for count in (1, 7, 500)]
     assert workshop.train(changes={"data.path": paths, "train.steps": 5}, workers=workers).report["steps"] == 5
@@ -193,6 +199,7 @@ def test_steps_are_those_of_a_plain_torch_loop(workshop, name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

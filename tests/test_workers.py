@@ -32,6 +32,7 @@ def test_a_batch_that_may_be_recut_leaves_no_rank_idle(batch_size, size, world_s
     assert max(map(len, by_rank)) - min(map(len, by_rank)) <= 1
 
 
+@pytest.mark.slow
 def test_more_workers_than_micro_batches_change_only_rounding(workshop):
     changes = FP64 | {"train.micro_batch_size": 7, "train.steps": 3}
     assert workshop.config(changes=changes).worker_limit().workers == 7
@@ -104,6 +105,7 @@ def test_muon_gives_the_same_bits_whoever_owns_a_matrix(world_size, monkeypatch)
         torch.testing.assert_close(replica, alone, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt", "moe"])
 def test_muon_under_ddp_resumes_at_another_world_size(workshop, family):
     changes = FP64 | {"optim.name": "muon", "train.steps": 6}
@@ -117,6 +119,7 @@ def in_background(monkeypatch):
     monkeypatch.setattr(checkpointer, "BACKGROUND_MIN_PARAMETERS", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt", "srcn"])
 def test_training_goes_on_while_a_checkpoint_is_written(workshop, in_background, monkeypatch, family):
     """The write of step 4, a new best, is held back until step 7 is done. It must still store the state of step 4."""
@@ -154,6 +157,7 @@ def test_a_stop_waits_for_its_checkpoint(workshop, in_background):
     assert workshop.events[-1] == Saved(5) and run.checkpoints.of(5).fault() is None
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_in_the_background_ends_the_run(workshop, in_background, monkeypatch):
     def full_in_a_thread(file):
         if threading.current_thread() is not threading.main_thread():
@@ -204,6 +208,7 @@ def test_errors_of_a_gpu_are_told_apart(message, is_memory, is_hardware):
     assert is_transient(RuntimeError(message)) == is_hardware
 
 
+@pytest.mark.slow
 def test_float32_is_exact_in_training_whatever_the_caller_set():
     torch.set_float32_matmul_precision("high")
     try:
