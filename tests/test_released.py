@@ -40,11 +40,16 @@ def breaks(old, new, path=""):
         yield f"{path} was {old} and is {new}"
 
 
+@pytest.fixture(scope="module")
+def todays_interface():
+    return interface.interface()
+
+
 @every_release
-def test_names_commands_settings_recipes_and_output_keys_stay(release):
+def test_names_commands_settings_recipes_and_output_keys_stay(release, todays_interface):
     released = json.loads(release.read_text())
     del released["building blocks"]
-    assert list(breaks(released, interface.interface())) == []
+    assert list(breaks(released, todays_interface)) == []
 
 
 @every_release

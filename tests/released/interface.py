@@ -11,6 +11,7 @@ import io
 import json
 import pkgutil
 import re
+import shutil
 import sys
 import tempfile
 import textwrap
@@ -24,7 +25,10 @@ import typer
 import raylm
 from raylm.cli import app
 from raylm.models.settings import FAMILIES, Filling, OwnSettings
-from tests import support
+from raylm.settings.space import SweepSettings
+from raylm.settings.study import CompareSettings
+from tests import support, task_support
+from tests.without_tune import in_process_tune
 
 
 def signature(function):
@@ -156,6 +160,7 @@ def settings():
     data = raylm.Config.model_fields["data"].annotation
     source = typing.get_args(data.model_fields["mixture"].annotation)[1]
     sections = {"run": raylm.Config, "data.mixture.NAME": source, "own family": OwnSettings, "generation": Filling}
+    sections |= {"sweep": SweepSettings, "compare": CompareSettings}
     return {name: describe_settings(section) for name, section in (sections | FAMILIES).items()}
 
 
@@ -211,7 +216,26 @@ def output_keys(samples):
         outputs[f"{family} report.json"] = run.report
         outputs[f"{family} metrics.jsonl"] = run.metrics
         outputs[f"{family} evaluate --json"] = json.loads(run_command("evaluate", family, "--json"))
-    return keys(outputs)
+    outputs["status --json"] = json.loads(run_command("status", "gpt", "--json"))
+    outputs["cache --json"] = json.loads(run_command("cache", "--json"))
+    outputs["prepare --step --json"] = json.loads(run_command("prepare", recipe, "--step", 1, "--json"))
+    tasks = f"eval.tasks={json.dumps(task_support.write_tasks())}"
+    outputs["evaluate eval.tasks --json"] = json.loads(run_command("evaluate", "gpt", tasks, "--json"))
+    return keys(outputs | comparison_outputs(recipe))
+
+
+def comparison_outputs(recipe):
+    settings = ["compare.flops=1e7", "compare.seeds=2", "compare.lr_trials=1", "compare.lr_extensions=0"]
+    shutil.copy(recipe, "one.yaml")
+    shutil.copy("rwkv7/config.yaml", "other.yaml")
+    with in_process_tune():
+        raylm.compare("one.yaml", "other.yaml", *settings, "run.dir=comparison")
+
+    outputs = {"compare --json": json.loads(Path("comparison/results.json").read_text())}
+    for file in ("results.csv", "runs.csv"):
+        header = Path("comparison", file).read_text(encoding="utf-8-sig").splitlines()[0]
+        outputs[file] = dict.fromkeys(header.split(","))
+    return outputs
 
 
 def interface():
