@@ -166,6 +166,7 @@ def test_the_same_command_trains_nothing_and_prints_the_same_as_json(finished, c
     assert json.loads(result.out)["results"] == finished.result.to_dict()["results"]
 
 
+@pytest.mark.slow
 def test_only_what_is_added_or_edited_is_trained(finished, copy_of_finished, tune):
     def train(*arguments):
         tune.started.clear()
@@ -216,6 +217,7 @@ def test_a_cell_trains_its_seeds_while_another_still_searches(workshop):
     assert in_progress == [{"search"}, {"search", "seed"}, {"seed"}, {"seed"}]
 
 
+@pytest.mark.slow
 def test_all_five_families_enter_and_the_denoiser_by_its_bound(tune, capsys):
     for family in FAMILIES:
         content = SMALL | {"model": {"family": family, **MODELS[family]}, "data": {"tokenizer": "byte", "seq_len": 9}}
@@ -502,3 +504,17 @@ def test_train_flops_gives_the_fewest_steps_that_spend_it(workshop):
     assert raylm.pretrain(*words) == raylm.pretrain("run/config.yaml", "run.dir=run") == run
     with pytest.raises(UserError, match="steps was"):
         raylm.pretrain(*words, {"train.flops": 2e8})
+
+
+@pytest.mark.slow
+def test_a_candidate_that_is_hardly_better_than_the_unigram_baseline_gets_a_note(tune):
+    """The search tries one rate, which for one of the two is too low to learn much more than the frequencies."""
+    shutil.copy("small.yaml", "slow.yaml")
+    result = raylm.compare("small.yaml", "slow.yaml", LEAST, "compare.flops=1e8", "candidates.slow.optim.lr=0.0022")
+    gains = {}
+    for run in result.evidence.runs:
+        scores = json.loads(Path(run.path, "report.json").read_text())["test"]
+        gains[run.candidate] = 1 - scores["loss"] / scores["unigram_loss"]
+    assert 0 < gains["slow"] < 0.1 < gains["small"]
+    (note,) = [note for note in result.notes if "learned little" in note]
+    assert note.startswith("slow at") and f"{gains['slow']:.1%} below" in note

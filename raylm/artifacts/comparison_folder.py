@@ -47,6 +47,7 @@ class Trial:
     # These are known once it has completed.
     score: float | None = None  # Bits per byte: on the test split for a seed, and otherwise on the validation split.
     is_bound: bool = False
+    unigram_ratio: float | None = None  # A seed's test loss, divided by that of the unigram baseline.
     leak: str | None = None  # How the model sees what it must not, if it does.
     tokens: int = 0
     flops: float = 0.0

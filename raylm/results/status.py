@@ -146,7 +146,7 @@ def _with_report(row: StatusRow, report: Record) -> StatusRow:
         row,
         step=int(report["steps"]),
         steps=int(report["steps"]),
-        val_loss=_number(report["val"] or {}, "loss"),
+        val_loss=_number(report["val"], "loss") if report["val"] else row.val_loss,
         tokens_per_s=_number(report, "tokens_per_s"),
         warnings=report.get("warnings", []),
         leak=report.get(LEAK_KEY),

@@ -102,7 +102,8 @@ class Display:
         elif trial.role == "timing":
             outcome = f"{trial.seconds_per_step:.3g} s a step"
         else:
-            outcome = f"{trial.score:.4f} bits/byte on the {'test' if trial.role == 'seed' else 'validation'} split"
+            split = "test" if trial.role == "seed" else "validation"
+            outcome = f"{'≤ ' if trial.is_bound else ''}{trial.score:.4f} bits/byte on the {split} split"
         say(f"[{done}/{folder.expected}] {subject}: {outcome}")
         self._warn_of_news()
 

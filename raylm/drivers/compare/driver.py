@@ -61,7 +61,7 @@ def compare(study: Study, dry_run: bool = False) -> Comparison:
                     schedule.folder.attempt.end(fence, "stopped", reason)
                     say(reason)
     comparison.show()
-    facts({"Results": place}, terminal.result_console)
+    facts({"Results": f"{place}, with report.html, figure.pdf, table.tex and results.csv"}, terminal.result_console)
     return comparison
 
 

@@ -1,5 +1,6 @@
 """Collects what a comparison has found, with its caveats, for `raylm.results.comparison` to analyse."""
 
+import statistics
 from collections.abc import Iterator
 from functools import partial
 
@@ -18,6 +19,7 @@ from raylm.training.schedule import peak_warnings
 MIN_USEFUL_STEPS = 20  # Below this, rounding to whole steps alone can miss a budget by more than 2.5%.
 # Up to about four epochs, repeated data is nearly as good as new (Muennighoff et al., arXiv 2305.16264).
 MAX_HARMLESS_EPOCHS = 4
+MIN_GAIN_OVER_UNIGRAM = 0.1  # A candidate whose loss is not this fraction below the baseline's gets a note.
 NOT_FINISHED = "It has not finished. The same command goes on."
 
 
@@ -135,7 +137,7 @@ def _cautions_of(cell: Cell) -> Iterator[str]:
     if epochs > MAX_HARMLESS_EPOCHS:
         yield (
             f"{describe(cell)} repeats the data {epochs:.3g} times, so its score also shows how it overfits. "
-            "Add text, or lower the budget."
+            "Add data, or lower the budget."
         )
 
 
@@ -150,9 +152,23 @@ def _notes_on_runs(schedule: Schedule) -> Iterator[str]:
         warnings = [warning for trial in cell.seeds for warning in trial.warnings]
         if warnings:
             yield f"{describe(cell)}: {warnings[0]}"
+        else:
+            yield from _note_if_barely_trained(cell)
         crashed = [trial for trial in cell.searches.values() if trial.status == "failed"]
         if crashed and cell.seeds:
             yield f"{describe(cell)}: the search lacks the rate {crashed[0].lr:g}, which failed: {crashed[0].reason}"
+
+
+def _note_if_barely_trained(cell: Cell) -> Iterator[str]:
+    ratios = [trial.unigram_ratio for trial in cell.seeds if trial.unigram_ratio is not None]
+    if not ratios:
+        return
+    gain = 1 - statistics.mean(ratios)
+    if gain < MIN_GAIN_OVER_UNIGRAM:
+        yield (
+            f"{describe(cell)} has learned little: its test loss is {abs(gain):.1%} {'below' if gain > 0 else 'above'} "
+            "that of the unigram baseline, a model that ignores the context. Raise the budget to judge it."
+        )
 
 
 def _notes_on_scores(schedule: Schedule) -> Iterator[str]:

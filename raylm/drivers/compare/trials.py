@@ -127,9 +127,12 @@ def read_scores(work: Work, folder: ComparisonFolder) -> None:
         scores = report["average"] if config.optim.average else report
         trial.score = scores["test"]["bits_per_byte"]
         trial.is_bound = bool(scores["test"].get("is_bound"))
+        unigram_loss = scores["test"].get("unigram_loss")  # A user's family need not report it.
+        trial.unigram_ratio = scores["test"]["loss"] / unigram_loss if unigram_loss else None
         trial.tasks = scores.get("tasks") or {}
     else:
         trial.score = records[-1].get(f"average/{METRIC}" if config.optim.average else METRIC)
+        trial.is_bound = bool(records[-1].get("val/is_bound"))
     if trial.role == "timing":
         trial.seconds_per_step = statistics.median(_step_seconds(records)[UNTIMED_STEPS:])
 
