@@ -187,3 +187,11 @@ def test_counts_of_bytes_are_shown_as_sizes(workshop):
     counts = {"bytes skipped": 1_234_567, "records skipped": 1234}
     noted = data_facts(Dataset(dataset.place, dataset.manifest | {"counts": counts}))["Noted"]
     assert noted == "bytes skipped: 1.23 MB; records skipped: 1,234"
+
+
+def test_a_peak_that_was_timed_on_busy_cores_is_timed_again(workshop, monkeypatch):
+    peaks = [1.0, 1e12]
+    monkeypatch.setattr("raylm.training.hardware.peak_flops", lambda device, precision: peaks.pop(0))
+    run = workshop.train(changes={"train.steps": 2})
+    assert run.report["utilisation"] == pytest.approx(run.report["flops"] / run.report["train_seconds"] / 1e12)
+    assert all(record["perf/utilisation"] < 1 for record in run.metrics)

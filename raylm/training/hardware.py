@@ -120,6 +120,12 @@ def peak_flops(device: torch.device, precision: str) -> float:
     return _measure_peak_flops(device, precision, torch.get_num_threads())
 
 
+def peak_flops_anew(device: torch.device, precision: str) -> float:
+    """Like `peak_flops`, but without using an earlier measurement."""
+    _measure_peak_flops.cache_clear()
+    return peak_flops(device, precision)
+
+
 @cache
 def _measure_peak_flops(device: torch.device, precision: str, threads: int) -> float:
     """Time a large matrix multiplication repeatedly, and take the fastest.
@@ -129,6 +135,8 @@ def _measure_peak_flops(device: torch.device, precision: str, threads: int) -> f
     size = PROBE_MATRIX_SIZE[device.type]
     matrix = torch.rand(size, size, generator=torch.Generator()).to(device, DTYPES[precision])
     product = torch.empty_like(matrix)
+    torch.mm(matrix, matrix, out=product)  # The first call may have to load its library from the disk.
+    product[0, 0].item()
     times: list[float] = []
     while len(times) < 2 or sum(times) < PROBE_SECONDS:
         start = time.perf_counter()

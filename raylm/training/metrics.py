@@ -30,12 +30,19 @@ class TrainingMetrics:
         self.progress = progress
         self.flops_per_token = self.model.flops_per_token()
         self.peak_flops = hardware.peak_flops(self.device, train_step.precision) * self.world_size
+        self._has_measured_again = False
         self._tokens_at_last_record = progress.tokens
         self._seconds_at_last_record = progress.train_seconds
         self._clock_at_last_record = time.perf_counter()
 
     def mfu(self, tokens_per_s: float) -> float:
-        return tokens_per_s * self.flops_per_token / self.peak_flops
+        flops_per_s = tokens_per_s * self.flops_per_token
+        if flops_per_s > self.peak_flops and not self._has_measured_again:
+            # The peak was timed while the device was busy with something else.
+            self._has_measured_again = True
+            peak = hardware.peak_flops_anew(self.device, self.train_step.precision) * self.world_size
+            self.peak_flops = max(self.peak_flops, peak)
+        return flops_per_s / self.peak_flops
 
     def start_event(self) -> Started:
         return Started(
