@@ -306,3 +306,10 @@ def test_a_real_template_gives_the_ids_of_transformers():
     for messages, (ids, _) in zip(CHATS, stored_examples(dataset), strict=True):
         assert ids == tokenizer.apply_chat_template(messages).input_ids[:-1]  # A line end follows the last turn.
     assert stored_turns(dataset)[1][1] == "my bird. <|im_end|>the cat, 宋.<|im_end|>"
+
+
+def test_a_sample_answers_the_first_chat_and_the_next_command_chats(workshop, cli):
+    changes = tuning(write_chats("chats.jsonl", LESSONS[1:2])) | {"train.steps": 2, "train.sample_prompt": ""}
+    result = cli("pretrain", workshop.recipe_file(changes=changes), "run.dir=out")
+    assert json.loads(Path("out/samples.jsonl").read_text())["text"].startswith("User:\nb<|endoftext|>Assistant:\n")
+    assert "out --chat" in " ".join(result.out.split())

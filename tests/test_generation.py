@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models
 
 import raylm
 from raylm.data import tokenizer as tokenizers
+from raylm.data.loader import BatchLoader
 from raylm.data.read.prompt_file import read_prompts
 from raylm.data.stop_strings import StopStrings
 from raylm.errors import UserError
@@ -60,12 +61,13 @@ def test_prompts_share_passes_and_leave_the_batch_when_they_stop():
 
 
 @pytest.mark.parametrize("prompt", ["", "ab"])
-def test_a_sample_during_training_reads_the_start_token(prompt):
-    tokenizer = tokenizers.of_bytes()
+def test_a_sample_during_training_reads_the_start_token(workshop, prompt):
+    job = workshop.job(changes={"data.tokenizer": "byte", "train.sample_prompt": prompt})
+    tokenizer = job.dataset.tokenizer
     model = random_model("gpt", vocab_size=tokenizer.vocabulary.size, start_id=7)
     inputs = []
     model.embedding.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].tolist()))
-    assert evaluation.sample(model, tokenizer, prompt, "fp32").startswith(prompt)
+    assert evaluation.sample(model, tokenizer, BatchLoader(job.dataset, job.config), "fp32").startswith(prompt)
     assert inputs[0] == [[7, *prompt.encode()]]
 
 

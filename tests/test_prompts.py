@@ -371,3 +371,14 @@ def test_the_stored_data_set_of_version_2_opens_and_its_corpus_still_gives_the_s
 
     expected = json.loads(Path("expected.json").read_text())
     assert raylm.load("model").chat("Say 1", temperature=0, max_tokens=8) == expected["answer"]
+
+
+@pytest.mark.slow
+def test_a_sample_answers_the_first_held_out_prompt_and_ends_there(workshop, on_pairs, cli):
+    recipe = workshop.recipe_file(changes=on_pairs | {"train.sample_every": 1, "train.steps": 30, "optim.lr": 0.02})
+    result = cli("pretrain", recipe, "run.dir=out")
+    (prompt, _), *_ = stored_pairs(raylm.prepare(recipe), "validation")
+    for line in Path("out/samples.jsonl").read_text().splitlines():
+        assert json.loads(line)["text"].startswith(prompt)
+        assert "<|endoftext|>" not in line
+    assert "--prompt YOUR_PROMPT" in result.out

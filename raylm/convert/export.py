@@ -78,7 +78,9 @@ def export(folder: ModelFolder, target: Place) -> float:
     library = _library_for(folder.blueprint.settings.family)
     destination.check_is_free(target)
     if not importlib.util.find_spec(library):
-        raise UserError(f"An export is checked by loading it in {library}. Install that, or raylm's extra `export`.")
+        raise UserError(
+            f"An export is checked by loading it in {library}. Install it with pip install 'raylm[export]'."
+        )
 
     model = load_model(folder).float()
     masks_documents = getattr(model.settings, "mask_documents", None)

@@ -125,6 +125,10 @@ class Dataset:
         return stored
 
     @property
+    def has_only_examples(self) -> bool:
+        return set(self.example_kinds) == set(self.sources)
+
+    @property
     def example_kinds(self) -> dict[str, str]:
         """For each source that holds examples and not documents, whether they are "pairs" or "chats"."""
         return self.manifest.get("examples", {})

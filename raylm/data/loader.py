@@ -137,6 +137,12 @@ class BatchLoader:
         stride = data.seq_len if held_out else data.stride or data.seq_len
         return Windows(reader, length=data.seq_len, stride=stride, keep_remainder=held_out)
 
+    def first_example(self) -> np.ndarray:
+        """The first held-out example of the first source that has examples, or else its first for training."""
+        source = next(iter(self.dataset.example_kinds))
+        rows = self.held_out("validation").get(source) or self.training[self.sources.index(source)]
+        return rows[0]
+
     def _examples(self, reader: ShardReader, fitting: Fitting) -> ExampleRows:
         check_scoring_prompts(self.dataset, self.config)
         if fitting not in self._example_counts:

@@ -115,7 +115,7 @@ def warn_of_unknown_codec(config: Config, origin: ModelFolder) -> None:
 
 def warn_of_shorter_sequences(config: Config, origin: ModelFolder, dataset: Dataset) -> None:
     """The recipe's `data.seq_len` stands, since the origin's may need far more memory than the recipe was made for."""
-    if set(dataset.example_kinds) == set(dataset.sources):
+    if dataset.has_only_examples:
         return  # An example sets its own length, and one that does not fit gets a warning of its own.
     if config.train.init_from and config.data.seq_len < origin.longest_seq_len:
         warn(

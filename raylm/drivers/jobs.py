@@ -54,7 +54,7 @@ class JobBuilder:
     @classmethod
     def of(cls, config: Config) -> Self:
         if config.optim.name == "adamw8bit" and not importlib.util.find_spec("bitsandbytes"):
-            raise UserError("optim.name=adamw8bit needs bitsandbytes. Install it, or raylm's extra `8bit`.")
+            raise UserError("optim.name=adamw8bit needs bitsandbytes. Install it with pip install 'raylm[8bit]'.")
         tasks = read_tasks(config.eval)
         check_reads_text(config.eval, is_text=config.data.is_text)
         origin = continuing.find_origin(config)

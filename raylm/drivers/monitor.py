@@ -164,7 +164,7 @@ def data_facts(dataset: Dataset) -> dict[str, str]:
     if codec:
         lines["Codec"] = f"{codec.name}; bits/byte refer to the bytes of its stream"
     for split, totals in dataset.splits.items():
-        unit = "example" if set(dataset.example_kinds) == set(dataset.sources) else "document"
+        unit = "example" if dataset.has_only_examples else "document"
         line = f"{plural(totals['documents'], unit)}, {plural(totals['tokens'], 'token')}"
         if dataset.example_kinds:
             line += f", of which {totals['scored_tokens']:,} are scored"
@@ -221,6 +221,9 @@ def result_facts(run: Run, dataset: Dataset) -> dict[str, str]:
 def _first_prompt(dataset: Dataset) -> list[str]:
     """The flags with which `raylm generate` works on a model of this data set."""
     codec = dataset.vocabulary.codec
+    if codec is None and dataset.vocabulary.is_text and dataset.has_only_examples:
+        is_chat = "chats" in dataset.example_kinds.values()
+        return ["--chat"] if is_chat else ["--prompt", "YOUR_PROMPT"]
     if codec is None:
         return ["--prompt", "The" if dataset.vocabulary.is_text else "0"]
     out = [] if codec.name == codecs.UNKNOWN else ["--out", "speech.wav"]

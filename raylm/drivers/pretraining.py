@@ -32,7 +32,7 @@ from raylm.training.tasks.suite import check_tasks
 # Runs the training loop, here or on Ray workers. It returns True at the run's end, and False after a stop request.
 Train = Callable[[Job, Listener, threading.Event], bool]
 
-MAX_LISTED_DIFFERENCES = 4
+MAX_LISTED_DIFFERENCES = 4  # A run that differs in more is not one that the user meant to resume.
 
 
 def pretrain(config: Config, name: str) -> Run:
@@ -122,7 +122,5 @@ def _announce(job: Job) -> None:
     if nearest is None:
         return
     sibling, changes = nearest
-    listed = changes[:MAX_LISTED_DIFFERENCES]
-    if len(changes) > len(listed):
-        listed.append(f"and {len(changes) - len(listed)} more")
-    say(f"Against the nearest earlier run, {sibling.place.name}: {'; '.join(listed) or 'nothing differs'}.")
+    if len(changes) <= MAX_LISTED_DIFFERENCES:
+        say(f"Against the nearest earlier run, {sibling.place.name}: {'; '.join(changes) or 'nothing differs'}.")

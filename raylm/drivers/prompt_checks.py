@@ -19,7 +19,7 @@ def check_training_on_prompts(config: Config, dataset: Dataset, blueprint: Bluep
     loader.check_scoring_prompts(dataset, config)
     _check_updates(blueprint)
 
-    if set(dataset.example_kinds) == set(dataset.sources):
+    if dataset.has_only_examples:
         # A recipe or the weights of `train.init_from` may hold these for another corpus, so they are no error.
         idle = {
             "data.stride": config.data.stride,

@@ -336,8 +336,8 @@ class TrainSettings(Section):
     sample_every: Natural = 5
     """Generate a sample at every Nth evaluation and at the last one. 0 generates none."""
     sample_prompt: str = "Once upon a time"
-    """The prompt that the samples continue. A model of speech speaks it, and by default the first held-out
-    transcript."""
+    """The prompt that the samples continue, or that a model of speech speaks. On examples with prompts, the default is
+    that of the first held-out example."""
     checkpoint_every: Count | Literal["epoch"] | Time = "10m"
     """How often to save a checkpoint: a number of steps, `epoch`, or a time such as `10m`."""
     keep_checkpoints: Count = 2
@@ -356,6 +356,10 @@ class TrainSettings(Section):
         if self.init_from and self.resume_from:
             raise ValueError("train.init_from and train.resume_from each say where to start. Give only one.")
         return self
+
+    @property
+    def has_own_sample_prompt(self) -> bool:
+        return self.sample_prompt not in ("", TrainSettings.model_fields["sample_prompt"].default)
 
     def step_count(self, sequences_per_epoch: int, tokens_per_sequence: float) -> int:
         """Return the run's length in steps, whichever unit it was given in."""

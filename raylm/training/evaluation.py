@@ -21,7 +21,7 @@ from raylm.data.messages import Message
 from raylm.data.tokenizer import Tokenizer
 from raylm.errors import UserError
 from raylm.models.family import Family, Sums
-from raylm.models.rows import is_prompted, scored_targets
+from raylm.models.rows import is_prompted, scored_targets, target_mask
 from raylm.training import hardware
 from raylm.training.distributed import ProcessGroup, add_sums
 
@@ -182,22 +182,33 @@ def bits_per_byte(loss: float, tokens: float, text_bytes: float) -> float:
     return loss / math.log(2) * tokens / text_bytes
 
 
-def sample(model: Family, tokenizer: Tokenizer, prompt: str, precision: str) -> str:
+def sample(model: Family, tokenizer: Tokenizer, loader: BatchLoader, precision: str) -> str:
     """The prompt and its continuation. A model of pre-tokenized data cannot read text, so it gets no prompt.
 
     A model that is trained on chats gets the prompt as the user's message, and writes one turn.
     """
     vocabulary = tokenizer.vocabulary
+    settings = loader.config.train
+    has_only_examples = loader.dataset.has_only_examples
+    start_id = model.settings.document_start_id()
+
+    start: list[int] = []  # An example and a chat template have any start token already.
+    if has_only_examples and not settings.has_own_sample_prompt:
+        example = loader.first_example()
+        first_target = int(target_mask(example).argmax())
+        token_ids = example[:first_target].tolist()
+    elif tokenizer.chat_template:
+        token_ids = chat_prompt_ids([Message("user", settings.sample_prompt)], tokenizer)
+    else:
+        start = [] if start_id is None else [start_id]
+        token_ids = tokenizer.encode_plainly(settings.sample_prompt).tolist() if vocabulary.is_text else []
+
     stop_id: int | None
     if tokenizer.chat_template:
-        start = []  # The template writes any start token.
-        token_ids = chat_prompt_ids([Message("user", prompt)], tokenizer)
         stop_id = end_of_turn_id(tokenizer)
     else:
-        start_id = model.settings.document_start_id()
-        start = [] if start_id is None else [start_id]
-        token_ids = tokenizer.encode_plainly(prompt).tolist() if vocabulary.is_text else []
-        stop_id = vocabulary.end_id if model.sampling.stop_at_end else None
+        stop_id = vocabulary.end_id if model.sampling.stop_at_end or has_only_examples else None
+
     if vocabulary.unknown_id != vocabulary.end_id:
         token_ids = [token_id for token_id in token_ids if token_id != vocabulary.unknown_id]
     # A sharded model samples on all ranks at once. Never stopping early keeps them in step, even if they round apart.

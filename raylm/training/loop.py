@@ -322,8 +322,7 @@ class TrainingLoop:
             in_lockstep = self.parallel.needs_lockstep
             sample = self._infer(partial(speech_samples.sample, model, self.loader, precision, in_lockstep=in_lockstep))
         else:
-            prompt = self.config.train.sample_prompt
-            sample = {"text": self._infer(partial(evaluation.sample, model, self.tokenizer, prompt, precision))}
+            sample = {"text": self._infer(partial(evaluation.sample, model, self.tokenizer, self.loader, precision))}
         self.logger.log_sample({"step": self.progress.step, "val/loss": val_loss} | sample)
 
     def _save_timer_expired(self) -> bool:

@@ -7,7 +7,6 @@ from raylm.data.loader import BatchLoader
 from raylm.data.speech.transcripts import BETWEEN_FIELDS, prompt_ids, prompt_text
 from raylm.models.family import Family
 from raylm.models.speaking import SPEECH_SAMPLING, utterances
-from raylm.settings.config import TrainSettings
 from raylm.terminal import plural
 from raylm.training.evaluation import inference
 
@@ -38,11 +37,8 @@ def sample(model: Family, loader: BatchLoader, precision: str, *, in_lockstep: b
 def _prompt(loader: BatchLoader) -> list[int]:
     """Without transcripts there is no prompt. With them, the default is that of the first held-out recording."""
     vocabulary = loader.dataset.vocabulary
-    sources = list(loader.dataset.example_kinds)
-    if not sources:
+    if not loader.dataset.example_kinds:
         return []
-    given = loader.config.train.sample_prompt
-    if given not in ("", TrainSettings.model_fields["sample_prompt"].default):
-        return prompt_ids(given, vocabulary)
-    rows = loader.held_out("validation").get(sources[0]) or loader.training[loader.sources.index(sources[0])]
-    return [token for token in rows[0].tolist() if token >= vocabulary.scored_size]
+    if loader.config.train.has_own_sample_prompt:
+        return prompt_ids(loader.config.train.sample_prompt, vocabulary)
+    return [token for token in loader.first_example().tolist() if token >= vocabulary.scored_size]

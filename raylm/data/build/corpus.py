@@ -45,7 +45,8 @@ class Corpus:
     def find(cls, settings: DataSettings, cache: Place, as_first_release: bool = False) -> Corpus:
         """List the files. An archive counts as one file until `with_members` replaces it."""
         if not settings.sources():
-            raise UserError("This recipe names no corpus. Add data.path=YOUR_FILES, or data.path=builtin to try it.")
+            to_try_it = ", or data.path=builtin to try it" if settings.is_text else ""
+            raise UserError(f"This recipe names no corpus. Add data.path=YOUR_FILES{to_try_it}.")
         return cls(settings, cache, as_first_release)._with_files()
 
     def with_members(self, members: Mapping[Place, Members]) -> Corpus:
