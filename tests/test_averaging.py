@@ -40,6 +40,7 @@ def decaying(steps, decay=DECAY):
 
 
 # moe has frozen experts and routing biases. srcn makes several updates in a step, and sets a buffer after them.
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt", "moe", "srcn"])
 def test_it_is_the_weighted_mean_of_all_steps(workshop, family):
     assert_is_average(workshop.trained(family, AVERAGED | EVERY_STEP), decaying(range(1, STEPS + 1)))

@@ -17,6 +17,7 @@ FP64 = {"train.precision": "fp64"}  # A spiking net amplifies rounding.
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
+@pytest.mark.slow
 @every_family
 def test_it_learns(workshop, family):
     steps = {"denoiser": 250, "srcn": 25}.get(family, 50)
@@ -97,6 +98,7 @@ def test_recomputation_keeps_less(family):
     assert bytes_kept(True) < bytes_kept(False) / 2
 
 
+@pytest.mark.slow
 @every_family
 @pytest.mark.parametrize("changes", [{"train.precision": "bf16"}, {"optim.name": "muon"}], ids=str)
 def test_it_trains_in_mixed_precision_and_with_muon(workshop, family, changes):

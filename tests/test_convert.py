@@ -66,6 +66,7 @@ def test_exports_load_in_transformers(workshop, cli, family, changes, is_tied):
         torch.testing.assert_close(raylm.load("out").logits(sequence), ours.logits(sequence))
 
 
+@pytest.mark.slow
 def test_an_rwkv_export_has_the_official_layout_and_comes_back(workshop):
     run = workshop.trained("rwkv7")
     assert raylm.export(run, "out") < 1e-4

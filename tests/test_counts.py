@@ -31,6 +31,7 @@ def test_rwkv7_full_fits_24_gb():
     assert counts.step_counts("rwkv7-full").peak_memory_bytes <= 0.9 * 24e9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes"),
     [*((family, {}) for family in FAMILIES), ("moe", {"model.rotation_steps": 0}), ("gpt", {"optim.name": "muon"})],

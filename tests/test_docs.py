@@ -129,6 +129,7 @@ def check_command(words, workshop):
             pytest.fail(f"Teach this test to check {words}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", sorted(set(documented_commands())))
 def test_a_command_parses(line, workshop):
     # The commands refer to these files.

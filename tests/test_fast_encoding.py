@@ -151,6 +151,7 @@ def test_each_form_gives_the_librarys_ids(form):
     assert_encodes_like_the_library(ours, [])
 
 
+@pytest.mark.slow
 @given(form=st.sampled_from([*FORMS, "byte", "char"]), texts=st.lists(tricky_texts, max_size=4))
 def test_any_characters_give_the_librarys_ids(form, texts):
     ours = of_form(form)

@@ -34,6 +34,7 @@ def halve(file):
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [halve, Path.unlink], ids=["halved", "missing"])
 @pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "manifest.json"])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_used(workshop, name, damage):

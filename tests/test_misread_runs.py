@@ -41,6 +41,7 @@ def begin_as_first_release(workshop, settings):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "folder", "keeps_cache"),
     [("splits", None, True), ("splits", "run", False), ("bare quotes", None, False), ("clean", None, False)],

@@ -93,6 +93,7 @@ def test_no_group_is_empty_and_an_idle_expert_gets_a_zero_gradient(monkeypatch):
         assert matrices.grad.flatten(1).any(1).tolist() == [True, False, True, True, True, True]
 
 
+@pytest.mark.slow
 @every_mixer
 def test_a_gpu_block_is_one_graph_and_agrees_with_the_cpu(changes, dtype):
     model = random_model("moe", **changes).train()

@@ -108,6 +108,7 @@ def test_a_partial_loss_is_marked_and_ranks_last(workshop, unfinished_run):
     assert "differ in" not in page.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "warning", "share_bits_per_byte"),
     [

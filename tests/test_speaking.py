@@ -215,6 +215,7 @@ def test_bits_per_byte_are_those_of_the_codecs_stream(run, clips):
         model.loglikelihood([([1], [1200])])
 
 
+@pytest.mark.slow
 def test_gpt_and_rwkv7_are_compared_in_bits_per_byte_of_the_stream():
     Path("ids.jsonl").write_text(
         "".join(json.dumps({"audio_token": [n, 512, 1024, 1040], "text": "a"}) + "\n" for n in range(60))
@@ -240,6 +241,7 @@ def test_a_sharded_model_gains_the_same_ids_and_writes_the_same_sample(workshop,
     assert json.loads(runs[0].samples_file.read()) == json.loads(runs[1].samples_file.read())
 
 
+@pytest.mark.slow
 def test_a_first_stage_cannot_read_until_its_second_stage(clips):
     first_stage = settings(clips, data__codec="codec2", data__transcripts=False, run__dir="first")
     first = raylm.pretrain("gpt-tiny", first_stage)

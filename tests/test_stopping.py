@@ -87,6 +87,7 @@ def assert_the_same_command_completes(pretrain, run, workshop):
     assert_same_weights(run.final, uninterrupted.final)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "interrupt"),
     [
@@ -116,6 +117,7 @@ def test_ctrl_c_ends_a_start_at_once(pretrain, run, workshop, owner, name, inter
     assert_the_same_command_completes(pretrain, run, workshop)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["Ctrl-C", "SIGTERM", "SIGHUP", "raylm stop"])
 def test_a_stop_request_before_the_first_step_saves_that_step(pretrain, run, workshop, way):
     requests = {"Ctrl-C": press_ctrl_c, "SIGTERM": terminate, "SIGHUP": hang_up, "raylm stop": lambda: raylm.stop(run)}

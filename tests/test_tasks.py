@@ -92,6 +92,7 @@ def test_the_scores_are_exactly_the_same_on_any_number_of_workers(workshop, task
     assert raylm.evaluate(workshop.trained(), tasks)["tasks"] == alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tasks_in_training_change_nothing_else_and_agree_with_evaluate(workshop, tasks, family):
     tasks = {"eval.tasks": tasks["eval.tasks"][0], "eval.limit": 2}

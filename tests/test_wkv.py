@@ -46,6 +46,7 @@ def small_inputs():
     return wkv.trial(TrialSetup(CPU, torch.float32)).inputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_state", [True, False])
 def test_the_adapter_agrees_with_the_librarys_reference(kernel_calls, has_state):
     def trial(setup):
