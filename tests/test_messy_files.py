@@ -158,6 +158,11 @@ def test_json_lines_under_another_name_are_not_stored_as_text(name, field):
     assert len(read(name, content, format="text")) == 1
 
 
+def test_a_missing_field_gets_the_advice_that_fits_the_records():
+    assert "data.prompt_field=prompt" in error_message("a.jsonl", '{"prompt": "a", "response": "b"}')
+    assert "rwkv7-speech" in error_message("b.jsonl", '{"prompt": "a", "audio": "b.wav"}')
+
+
 def test_portuguese_text_is_told_from_a_file_of_torch():
     assert read("europarl.pt", "Olá") == ["Olá"]
     for content in (as_zip({"data.pkl": ""}), b"\x80\x02\x8a\nl"):

@@ -100,7 +100,9 @@ def repeated_name_message(name: str, names: list[str]) -> str:
 def missing_field_message(field: str, names: Iterable[str], setting: str = "data.field") -> str:
     shown = [repr(name[:MAX_NAME_CHARACTERS]) for name in itertools.islice(names, MAX_NAMES_SHOWN)]
     found = ", ".join(shown) or "none"
-    hint = f" ({AUDIO_ADVICE})" if field == "text" and {"'audio'", "'audio_token'"} & set(shown) else ""
-    if field == "text" and "'prompt'" in shown:
+    hint = ""
+    if field == "text" and {"'audio'", "'audio_token'"} & set(shown):
+        hint = f" ({AUDIO_ADVICE})"
+    elif field == "text" and "'prompt'" in shown:
         hint = " (to read a prompt without scoring it, add data.prompt_field=prompt)"
     return f"there is no field {field!r}; the fields are {found}{hint}. Name the right one in {setting}"
