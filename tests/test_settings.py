@@ -164,6 +164,7 @@ def test_a_run_that_began_with_a_misread_recipe_keeps_its_settings(capsys):
     ],
 )
 def test_an_override_without_effect_gets_a_warning(cli, words, cause):
+    """`eval.limit` without a task ends the command right after the warning, before anything is downloaded."""
     *_, last = words.split()
     warnings = cli("pretrain", *words.split(), "data.path=absent", "cluster.workers=0", "eval.limit=1").err
     if cause:

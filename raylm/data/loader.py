@@ -5,7 +5,7 @@ The loader keeps no position. A batch is a function of the settings and the step
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from raylm.data.example_rows import ExampleCounts, ExampleRows, Fitting
 from raylm.data.order import SequenceOrder
 from raylm.data.sequences import Chunking, DocumentChunks, Sequences, Windows, window_count
 from raylm.data.shard_reader import ShardReader
+from raylm.data.shards import Shard
 from raylm.data.speech.transcripts import prompt_text
 from raylm.data.started_documents import StartedDocuments
 from raylm.data.tokenizer import Tokenizer
@@ -69,25 +70,30 @@ def fitting_for(dataset: Dataset, config: Config, source: str) -> Fitting:
     return Fitting(config.data.seq_len, start_id=None if is_chat else config.model.document_start_id())
 
 
+def _example_counts_by_shard(
+    dataset: Dataset, config: Config, mapper: Callable[[Any, Any], Iterable[Any]] = map
+) -> Iterator[tuple[Shard, ExampleCounts]]:
+    """Yield each shard of examples, with how they fit `data.seq_len`."""
+    for source in dataset.example_kinds:
+        by_hash = chunk_counts(dataset, fitting_for(dataset, config, source), mapper)
+        for shard in dataset.shards:
+            if shard.source == source:
+                yield shard, ExampleCounts(*by_hash[shard.hash])
+
+
 def overlong_examples(dataset: Dataset, config: Config, split: str) -> int:
     """Return how many examples of a split `data.seq_len` cuts or leaves out."""
-    total = 0
-    for source in dataset.example_kinds:
-        by_hash = chunk_counts(dataset, fitting_for(dataset, config, source))
-        counts = [ExampleCounts(*by_hash[shard.hash]) for shard in dataset.shards_of(split, source)]
-        total += sum(shard.cut + shard.left_out for shard in counts)
-    return total
+    by_shard = _example_counts_by_shard(dataset, config)
+    return sum(counts.cut + counts.left_out for shard, counts in by_shard if shard.split == split)
 
 
 def with_length_counts(dataset: Dataset, config: Config, mapper: Callable[[Any, Any], Iterable[Any]] = map) -> Dataset:
     """The data set, with the numbers of examples that are too long for this run among its counts."""
     cut = 0
     left_out = 0
-    for source in dataset.example_kinds:
-        by_hash = chunk_counts(dataset, fitting_for(dataset, config, source), mapper)
-        counts = [ExampleCounts(*by_hash[shard.hash]) for shard in dataset.shards if shard.source == source]
-        cut += sum(shard.cut for shard in counts)
-        left_out += sum(shard.left_out for shard in counts)
+    for _, counts in _example_counts_by_shard(dataset, config, mapper):
+        cut += counts.cut
+        left_out += counts.left_out
     if not cut and not left_out:
         return dataset
 

@@ -220,12 +220,14 @@ def result_facts(run: Run, dataset: Dataset) -> dict[str, str]:
 
 def _first_prompt(dataset: Dataset) -> list[str]:
     """The flags with which `raylm generate` works on a model of this data set."""
+    if dataset.vocabulary.is_text:
+        if not dataset.has_only_examples:
+            return ["--prompt", "The"]
+        return ["--chat"] if "chats" in dataset.example_kinds.values() else ["--prompt", "YOUR_PROMPT"]
+
     codec = dataset.vocabulary.codec
-    if codec is None and dataset.vocabulary.is_text and dataset.has_only_examples:
-        is_chat = "chats" in dataset.example_kinds.values()
-        return ["--chat"] if is_chat else ["--prompt", "YOUR_PROMPT"]
     if codec is None:
-        return ["--prompt", "The" if dataset.vocabulary.is_text else "0"]
+        return ["--prompt", "0"]
     out = [] if codec.name == codecs.UNKNOWN else ["--out", "speech.wav"]
     example = example_prompt(dataset)
     if not example:

@@ -17,7 +17,7 @@ from raylm.ops.trials import TOLERANCES, Trial, TrialSetup, describe_exception, 
 Function = Callable[..., list[Tensor]]
 
 MAX_GRAPHS = 16  # Each keeps its memory. A run needs one for each pass and each shape of a micro-batch.
-TOLERANCE = TOLERANCES[torch.bfloat16]
+TOLERANCE = TOLERANCES[torch.bfloat16]  # The function may compute in any precision, and this is the lowest.
 
 
 def replay(function: Function, options: Hashable, *tensors: Tensor) -> list[Tensor]:

@@ -11,11 +11,14 @@ from raylm.terminal import warn
 
 
 def warn_of_idle(config: Config, given: Iterable[str], searched: Collection[str] = ()) -> None:
-    """Warn of each given key that has no effect. If a sweep searches the cause, the key counts in some trials."""
+    """Warn of each given key that has no effect. `searched` are the keys that a sweep varies."""
     causes = _optim_causes(config.optim) | _tokenizer_causes(config) | _sequence_causes(config)
     for key in given:
         cause = causes.get(key)
-        if cause and cause not in searched and (key in searched or _value(config, key) is not None):
+        if cause is None or cause in searched:  # If the cause varies, the key may have an effect in some trials.
+            continue
+        is_set = key in searched or _value(config, key) is not None
+        if is_set:
             warn(f"{key} has no effect with {cause}={_value(config, cause)}.")
 
 
@@ -64,6 +67,7 @@ def _has_bare_ids(data: DataSettings) -> bool:
 
 
 def _sequence_causes(config: Config) -> dict[str, str]:
+    """Only windows have a stride. A user's family sets its own layout, and `rwkv7` chooses one by the corpus."""
     if config.model.layout(config.data.is_text) == "windows":
         return {}
     if "rows" in type(config.model).model_fields:

@@ -185,7 +185,8 @@ def bits_per_byte(loss: float, tokens: float, text_bytes: float) -> float:
 def sample(model: Family, tokenizer: Tokenizer, loader: BatchLoader, precision: str) -> str:
     """The prompt and its continuation. A model of pre-tokenized data cannot read text, so it gets no prompt.
 
-    A model that is trained on chats gets the prompt as the user's message, and writes one turn.
+    A model that is trained on chats gets the prompt as the user's message, and writes one turn. On a corpus of
+    examples, the default prompt is that of the first held-out one.
     """
     vocabulary = tokenizer.vocabulary
     settings = loader.config.train

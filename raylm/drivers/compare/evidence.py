@@ -165,8 +165,9 @@ def _note_if_barely_trained(cell: Cell) -> Iterator[str]:
         return
     gain = 1 - statistics.mean(ratios)
     if gain < MIN_GAIN_OVER_UNIGRAM:
+        side = "below" if gain > 0 else "above"
         yield (
-            f"{describe(cell)} has learned little: its test loss is {abs(gain):.1%} {'below' if gain > 0 else 'above'} "
+            f"{describe(cell)} has learned little: its test loss is {abs(gain):.1%} {side} "
             "that of the unigram baseline, a model that ignores the context. Raise the budget to judge it."
         )
 

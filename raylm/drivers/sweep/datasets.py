@@ -127,14 +127,15 @@ class Datasets:
     def _check_examples_fit(self, space: Space) -> None:
         """An example that is too long is cut, and each tokenizer and each length would cut it at another place."""
         lengths = space.search.get("data.seq_len")
-        shortest = {}
+        changes: dict[str, int | None] = {"data.stride": None}  # Examples ignore it, and it may exceed the length.
         if lengths:
-            shortest["data.seq_len"] = min(int(parse_number(it)) for it in lengths.listed or lengths.bounds or ())
+            searched = lengths.listed or lengths.bounds or ()
+            changes["data.seq_len"] = min(int(parse_number(length)) for length in searched)
 
         for builder, dataset in zip(self.builders, self.prepared.values(), strict=True):
             if not dataset.example_kinds:
                 continue
-            config = recipe.load(builder.config, shortest, {"data.stride": None})
+            config = recipe.load(builder.config, changes)
             overlong = overlong_examples(dataset, config, "validation")
             if overlong:
                 raise UserError(
